@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 from pruning.networks import Net, by_magnitude, changed, miss, oracle, residual_net, samples, saved, twinned
 
 import secateur
-from secateur.pruning import activations
+from secateur.pruning import activations, series
 
 SHAPE = (1, 16, 6, 5)
 
@@ -159,7 +159,7 @@ def test_existing_zeros_stay_zero():
 def test_neither_threads_nor_spilling_to_disk_change_the_result(monkeypatch):
     request = {"sparsity": 0.7, "calibration": samples(16, 3, 8, 8)}
     first = secateur.prune(residual_net(), threads=1, **request)
-    monkeypatch.setattr(activations, "SPILL_BYTES", 1000)
+    monkeypatch.setattr(series, "MEMORY", 20_000)
     assert not changed(first, secateur.prune(residual_net(), threads=2, **request))
 
 

@@ -1,48 +1,11 @@
 """Pushes every calibration sample through a graph, a fragment at a time, on compiled kernels."""
 
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from tempfile import SpooledTemporaryFile, gettempdir
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from secateur.compiler import Options, compile_graph
-from secateur.errors import InputError
-from secateur.ir import Array, Graph, Node, TensorType, ancestry, with_inputs
+from secateur.ir import Array, Graph, Node, ancestry, with_inputs
 from secateur.ops import Input
-
-#: A series larger than this moves to a temporary file, so memory does not grow with the samples.
-SPILL_BYTES = 32 << 20
-
-
-class Series:
-    """One tensor's value in every calibration run."""
-
-    def __init__(self, type: TensorType) -> None:
-        self.type = type
-        self._length = 0
-        self._file = SpooledTemporaryFile(SPILL_BYTES, prefix="secateur-")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def append(self, value: Array) -> None:
-        assert TensorType.of(value) == self.type
-        try:
-            self._file.seek(self._length * self.type.nbytes)
-            self._file.write(value.ravel().data)
-        except OSError as error:
-            raise InputError(
-                f"cannot keep the calibration's activations in {gettempdir()}: {error.strerror}. "
-                "Use fewer samples, or point TMPDIR at a larger disk"
-            ) from error
-        self._length += 1
-
-    def __iter__(self) -> Iterator[Array]:
-        for run in range(self._length):
-            self._file.seek(run * self.type.nbytes)
-            yield np.frombuffer(self._file.read(self.type.nbytes), self.type.dtype).reshape(self.type.shape)
+from secateur.pruning.series import Series
 
 
 class Wavefront:
@@ -53,7 +16,7 @@ class Wavefront:
     """
 
     def __init__(self, graph: Graph, inputs: Sequence[Series], options: Options) -> None:
-        self._graph, self._options = graph, options
+        self._graph, self._options, self._space = graph, options, inputs[0].space
         self._held = dict(zip(graph.inputs, inputs, strict=True))
         self._passed = set(graph.inputs)
         self._owed = list(graph.outputs)
@@ -81,7 +44,7 @@ class Wavefront:
         fragment = Graph(tuple(copies[node] for node in sources), tuple(copies[node] for node in results))
         executable = compile_graph(fragment, weights, self._options)
 
-        self._held |= {node: Series(node.type) for node in results}
+        self._held |= {node: Series(node.type, self._space) for node in results}
         for arrays in zip(*(self._held[node] for node in sources), strict=True):
             for node, value in zip(results, executable.run(arrays), strict=True):
                 self._held[node].append(value)

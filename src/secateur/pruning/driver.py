@@ -96,7 +96,7 @@ def prune(
         for layer, wanted in selection.patterns.items():
             changes |= layer.masked(dense.weights, wanted.keep(np.abs(layer.read(dense.weights))))
     else:
-        refit = Refit(subject.trace.graph, dense.weights, [*selection.patterns], subject.samples, threads, seed)
+        refit = Refit(subject.trace.graph, dense.weights, [*selection.patterns], subject.samples.inputs, threads, seed)
         efforts = [refit.effort(layer) for layer in refit.order]
         for number, layer in enumerate(refit.order):
             progress(sum(efforts[:number]) / sum(efforts), f"refitting {layer.name}")

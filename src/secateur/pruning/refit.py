@@ -14,10 +14,11 @@ import numpy as np
 from secateur.compiler import Options
 from secateur.errors import InputError
 from secateur.ir import Array, Graph, Node
-from secateur.pruning.activations import Series, Wavefront
+from secateur.pruning.activations import Wavefront
 from secateur.pruning.layers import Layer
 from secateur.pruning.moments import accumulate, sample_patches
 from secateur.pruning.patterns import Pattern
+from secateur.pruning.series import Series
 from secateur.pruning.solver import fit
 
 #: How many patches a layer is fitted on, if the samples have so many.

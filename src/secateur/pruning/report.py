@@ -1,4 +1,4 @@
-"""What `prune` and `permute` did. The fields are public; the classes' names and homes are not."""
+"""What `prune`, `permute` and `finetune` did. The fields are public; the classes' names and homes are not."""
 
 from dataclasses import dataclass
 
@@ -35,6 +35,60 @@ class LayerReport:
     sparsity: float  #: the fraction of them that are zero now
     error: float | None  #: after a refit, the relative error of its result on the calibration samples
     reason: str | None  #: why it was left as it was, or None if it was pruned
+    pattern: str | None = None  #: of its new zeros
+    dense_ms: float | None = None  #: its time in the dense model, if the report has a `speed`
+    pruned_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The pruned model's latency, beside that of the model that was given on secateur's dense kernels."""
+
+    speedup: float
+    dense_ms: float
+    pruned_ms: float
+    estimated: bool  #: from another machine's profile, and not measured
+    cpu: str
+    threads: int
+    shapes: dict[str, tuple[int, ...]]
+    over_onnxruntime: float | None = None  #: the speed-up over ONNX Runtime on the dense model, if that was timed
+    onnxruntime_ms: float | None = None
+    target: float | None = None  #: the speed-up that was asked for
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """How like the dense model's the answers are, on runs that were kept out of calibration."""
+
+    runs: int
+    agreement: float | None  #: how often the same class wins; None if no output has classes
+    error: float  #: the root-mean-square change of the outputs, each channel in units of its own spread
+    dense_top1: float | None = None  #: if there were labels
+    top1: float | None = None
+    dense_metric: float | None = None  #: the user's own, if one was given
+    metric: float | None = None
+
+
+@dataclass(frozen=True)
+class Point:
+    """One trade of answers for speed."""
+
+    speedup: float
+    agreement: float | None
+    error: float
+    estimated: bool  #: from the budget's model, and not from a network that was pruned and run
+
+
+@dataclass(frozen=True)
+class FinetuneReport:
+    steps: int
+    seconds: float
+    loss_before: float  #: on the held-out runs
+    loss_after: float
+    fidelity: Fidelity | None = None  #: to the teacher; within `prune`, the main report has it
+
+    def __str__(self) -> str:
+        return f"finetuned for {self.steps} steps; held-out loss {self.loss_before:.4g} -> {self.loss_after:.4g}"
 
 
 @dataclass(frozen=True)
@@ -43,6 +97,10 @@ class Report:
     sparsity: float  #: the fraction of zeros among the weights of all layers, pruned or not
     layers: tuple[LayerReport, ...]
     permutation: PermutationReport | None = None  #: for the layers that were pruned, if it permuted first
+    speed: Speed | None = None  #: if there was calibration, or a speed target
+    fidelity: Fidelity | None = None  #: if there were enough samples to hold some out
+    curve: tuple[Point, ...] = ()  #: in order of speed
+    finetune: FinetuneReport | None = None
 
     def __str__(self) -> str:
         pruned = sum(layer.reason is None for layer in self.layers)

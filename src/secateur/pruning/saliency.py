@@ -8,8 +8,8 @@ import numpy as np
 from secateur.compiler import Options, compile_graph
 from secateur.errors import InputError
 from secateur.ir import Array, Graph
-from secateur.pruning.activations import Series
 from secateur.pruning.layers import Layer, Product
+from secateur.pruning.series import Samples
 from secateur.pruning.subject import Subject
 
 #: Enough runs for one variance per channel.
@@ -32,15 +32,13 @@ def saliencies(subject: Subject, layers: Sequence[Product], threads: int | None)
         yield np.square(layer.read(weights) * spread * gains)
 
 
-def _moments(
-    subject: Subject, samples: Sequence[Series], layers: Sequence[Product], threads: int | None
-) -> list[Array]:
+def _moments(subject: Subject, samples: Samples, layers: Sequence[Product], threads: int | None) -> list[Array]:
     """For each layer, the mean and the mean square of each input channel."""
     data = list(dict.fromkeys(layer.data for layer in layers))
     graph = Graph(subject.trace.graph.inputs, tuple(data))
     executable = compile_graph(graph, subject.model.weights, Options(threads=threads, sparse="never"))
     runs: list[list[Array]] = [[] for _ in layers]
-    for arrays in islice(zip(*samples, strict=True), RUNS):
+    for arrays in islice(samples, RUNS):
         values = dict(zip(data, executable.run(arrays), strict=True))
         for layer, own in zip(layers, runs):
             x = layer.by_channel(values[layer.data]).astype(np.float64)

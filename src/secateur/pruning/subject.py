@@ -12,8 +12,8 @@ from secateur.errors import InputError, ModelError, OptionError, SecateurWarning
 from secateur.frontends.source import TensorInfo, Trace, ValueNeededError
 from secateur.ir import Array, Shape, TensorType
 from secateur.model import Loadable, Model, check, checked_shapes, load, resolve_shapes, signature, trace
-from secateur.pruning.activations import Series
 from secateur.pruning.calibration import Calibration, calibration_runs
+from secateur.pruning.series import Samples, Series, Space
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Subject:
     shapes: Mapping[str, Shape]
     values: Mapping[str, Array]  #: for the inputs that decide a shape or a branch
     trace: Trace
-    samples: list[Series] | None  #: one for each input
+    samples: Samples | None  #: to fit on
+    held_out: Samples | None = None  #: to judge on, if there were enough
 
     def with_weights(self, changes: Mapping[str, Array]) -> "Subject":
         """The trace still holds, since the weights that shaped it are never changed."""
@@ -111,14 +112,15 @@ def _narrowed(inputs: Sequence[TensorInfo], shapes: Mapping[str, Sequence[int]] 
     return [replace(info, shape=given.get(info.name, info.shape)) for info in inputs]
 
 
-def _record(first: Mapping[str, Array], rest: Iterator[Mapping[str, Array]], traced: Trace) -> list[Series]:
+def _record(first: Mapping[str, Array], rest: Iterator[Mapping[str, Array]], traced: Trace) -> Samples:
     """Stores the runs, which must all be ones that the trace holds for."""
-    recorded = {name: Series(node.type) for name, node in zip(first, traced.graph.inputs, strict=True)}
+    space = Space()
+    recorded = {name: Series(node.type, space) for name, node in zip(first, traced.graph.inputs, strict=True)}
     for feeds in chain([first], rest):
         for name, series in recorded.items():
             if (found := TensorType.of(feeds[name])) != series.type:
                 raise InputError(f"every calibration sample for {name!r} must be {series.type}, but one is {found}")
             if name in traced.decisive and not np.array_equal(feeds[name], first[name]):
                 raise InputError(f"input {name!r} decides what the model computes, so it must not vary in calibration")
-            series.append(feeds[name])
-    return list(recorded.values())
+            series.append(feeds[name].copy())
+    return Samples(tuple(recorded.values()))

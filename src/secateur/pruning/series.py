@@ -1,0 +1,94 @@
+"""Tensors for every calibration run, in memory while there is room and then on disk."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryFile, gettempdir
+from typing import IO
+
+import numpy as np
+
+from secateur.errors import InputError
+from secateur.ir import Array, TensorType
+
+#: How many bytes of tensors a job keeps in memory, however many samples it has.
+MEMORY = 1 << 30
+
+
+@dataclass(eq=False)
+class Space:
+    """The room that the series of one job share."""
+
+    folder: Path = field(default_factory=lambda: Path(gettempdir()))
+    memory: int = field(default_factory=lambda: MEMORY)  #: the bytes that are still free
+
+    def release(self, values: list[Array]) -> None:
+        self.memory += sum(value.nbytes for value in values)
+
+
+class Series:
+    """One tensor's value in every run. Its first runs stay in memory, and the rest go to a file with no name."""
+
+    def __init__(self, type: TensorType, space: Space) -> None:
+        self.type, self.space = type, space
+        self._held: list[Array] = []
+        self._file: IO[bytes] | None = None
+        self._length = 0
+        weakref.finalize(self, space.release, self._held)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def append(self, value: Array) -> None:
+        """The series takes the array over, so the caller must not change it afterwards."""
+        assert TensorType.of(value) == self.type
+        if self._file is None and value.nbytes <= self.space.memory:
+            self.space.memory -= value.nbytes
+            self._held.append(value)
+        else:
+            try:
+                self._seek(self._length).write(value.ravel().data)
+            except OSError as error:
+                raise InputError(
+                    f"cannot keep the calibration's activations in {self.space.folder}: {error.strerror}. "
+                    "Use fewer samples, or set workdir (--workdir) to a folder on a larger disk"
+                ) from error
+        self._length += 1
+
+    def __getitem__(self, run: int) -> Array:
+        """The caller must not change the array."""
+        if not 0 <= run < self._length:
+            raise IndexError(run)
+        if run < len(self._held):
+            return self._held[run]
+        return np.frombuffer(self._seek(run).read(self.type.nbytes), self.type.dtype).reshape(self.type.shape)
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(self._length))
+
+    def _seek(self, run: int) -> IO[bytes]:
+        if self._file is None:
+            self._file = TemporaryFile(prefix="secateur-", dir=self.space.folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.seek((run - len(self._held)) * self.type.nbytes)
+        return self._file
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A model's inputs in each of some runs."""
+
+    inputs: tuple[Series, ...]
+    labels: Series | None = None  #: integers: the first output's class at each position, or -1 where none is known
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def __getitem__(self, run: int) -> list[Array]:
+        return [series[run] for series in self.inputs]
+
+    def __iter__(self) -> Iterator[list[Array]]:
+        return map(self.__getitem__, range(len(self)))

@@ -15,7 +15,7 @@ DATA = samples(6, 3, 8, 8)
 
 
 def runs(calibration, *inputs, preprocess=None):
-    return list(calibration_runs(calibration, inputs or [IMAGE], preprocess))
+    return [run.feeds for run in calibration_runs(calibration, inputs or [IMAGE], preprocess)]
 
 
 @pytest.mark.parametrize(

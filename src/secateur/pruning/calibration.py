@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,14 +12,28 @@ from numpy.typing import ArrayLike
 from secateur.errors import InputError, OptionError, SecateurWarning
 from secateur.frontends.source import TensorInfo
 from secateur.ir import F32, Array
+from secateur.pruning.labels import as_classes
 from secateur.samples import ARRAY_SUFFIXES, find_images, find_preset, read_arrays, read_image
 
 Calibration: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Iterable[Any] | str | os.PathLike[str]
+Preprocessing: TypeAlias = str
+Labels: TypeAlias = ArrayLike | Mapping[str, int] | str | os.PathLike[str]
+
+
+class Run(NamedTuple):
+    """Its arrays are its own, so a generator may go on to reuse its buffer."""
+
+    feeds: dict[str, Array]
+    labels: Array | None
+    samples: int  #: without those that only fill up a fixed batch
 
 
 def calibration_runs(
-    calibration: Calibration, inputs: Sequence[TensorInfo], preprocess: str | None
-) -> Iterator[dict[str, Array]]:
+    calibration: Calibration,
+    inputs: Sequence[TensorInfo],
+    preprocess: Preprocessing | None,
+    labels: Labels | None = None,
+) -> Iterator[Run]:
     """A run holds one sample, or as many as the model's batch is fixed to."""
     batch_names = {info.shape[0] for info in inputs if info.shape and isinstance(info.shape[0], str)}
     for batch in _batches(calibration, inputs, preprocess):
@@ -29,8 +43,12 @@ def calibration_runs(
         if len(counts - {1}) > 1:
             found = ", ".join(f"{len(part)} of {name!r}" for name, part in parts.items())
             raise InputError(f"the calibration has different numbers of samples: {found}")
-        for run in range(max(counts - {1}, default=1)):
-            yield {name: part[run % len(part)] for name, part in parts.items()}
+        total = max(counts - {1}, default=1)
+        given = batch[len(inputs)] if isinstance(batch, tuple | list) and len(batch) > len(inputs) else labels
+        classes = as_classes(given)
+        for run in range(total):
+            own = None if classes is None or classes.shape[:1] != (total,) else classes[run : run + 1]
+            yield Run({name: part[run % len(part)].copy() for name, part in parts.items()}, own, 1)
 
 
 def _batches(calibration: Calibration, inputs: Sequence[TensorInfo], preprocess: str | None) -> Iterable[object]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +13,12 @@ from secateur.errors import InputError, ModelError, OptionError, SecateurWarning
 from secateur.frontends.source import TensorInfo, Trace, ValueNeededError
 from secateur.ir import Array, Shape, TensorType
 from secateur.model import Loadable, Model, check, checked_shapes, load, resolve_shapes, signature, trace
-from secateur.pruning.calibration import Calibration, calibration_runs
+from secateur.pruning.calibration import Calibration, Labels, Preprocessing, Run, calibration_runs
+from secateur.pruning.labels import misfit
 from secateur.pruning.series import Samples, Series, Space
+
+#: One run in so many is kept out of the fitting, up to a number that judges a model well enough.
+HOLD_OUT_EVERY, HOLD_OUT_MOST = 8, 256
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,19 @@ class Subject:
 def examine(
     model: Loadable,
     calibration: Calibration | None,
-    preprocess: str | None,
+    preprocess: Preprocessing | None,
     shapes: Mapping[str, Sequence[int]] | None,
     outputs: Sequence[str] | None,
+    *,
+    labels: Labels | None = None,
+    workdir: Path | None = None,
+    hold_out: bool = False,
 ) -> Subject:
+    """Reads the calibration once. What memory cannot hold goes to `workdir`."""
     if calibration is None and preprocess is not None:
         raise OptionError("preprocess is for a folder of calibration images, and none was given")
+    if calibration is None and labels is not None:
+        raise OptionError("labels are for calibration samples, and none were given")
     model, outputs = load(model), [outputs] if isinstance(outputs, str) else outputs
     check(model, outputs)
     inputs, _ = signature(model, outputs)
@@ -78,12 +90,22 @@ def examine(
         sizes = resolve_shapes(inputs, shapes)
         return Subject(model, outputs, sizes, {}, _trace_blind(model, sizes, outputs), None)
 
-    runs = calibration_runs(calibration, _narrowed(inputs, shapes), preprocess)
+    space = Space() if workdir is None else Space(_made(workdir))
+    runs = calibration_runs(calibration, _narrowed(inputs, shapes), preprocess, labels)
     if (first := next(runs, None)) is None:
         raise InputError("the calibration has no samples")
-    sizes = resolve_shapes(inputs, {name: array.shape for name, array in first.items()} | dict(shapes or {}))
-    traced = trace(model, sizes, first, outputs)
-    return Subject(model, outputs, sizes, first, traced, _record(first, runs, traced))
+    sizes = resolve_shapes(inputs, {name: array.shape for name, array in first.feeds.items()} | dict(shapes or {}))
+    traced = trace(model, sizes, first.feeds, outputs)
+    samples = _record(first, runs, traced, space, labelled=labels is not None)
+    return Subject(model, outputs, sizes, first.feeds, traced, *(_divided(samples) if hold_out else (samples, None)))
+
+
+def _made(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OptionError(f"cannot use {folder} as the workdir: {error.strerror}") from error
+    return folder
 
 
 def _trace_blind(model: Model, shapes: Mapping[str, Shape], outputs: Sequence[str] | None) -> Trace:
@@ -112,15 +134,55 @@ def _narrowed(inputs: Sequence[TensorInfo], shapes: Mapping[str, Sequence[int]] 
     return [replace(info, shape=given.get(info.name, info.shape)) for info in inputs]
 
 
-def _record(first: Mapping[str, Array], rest: Iterator[Mapping[str, Array]], traced: Trace) -> Samples:
-    """Stores the runs, which must all be ones that the trace holds for."""
-    space = Space()
-    recorded = {name: Series(node.type, space) for name, node in zip(first, traced.graph.inputs, strict=True)}
-    for feeds in chain([first], rest):
+def _record(first: Run, rest: Iterator[Run], traced: Trace, space: Space, labelled: bool) -> Samples:
+    """Stores the runs, which must all be ones that the trace holds for.
+
+    Unless the user said that they are `labelled`, what came with the inputs need not be classes of the first output.
+    """
+    recorded = {name: Series(node.type, space) for name, node in zip(first.feeds, traced.graph.inputs, strict=True)}
+    labels = None if first.labels is None else Series(TensorType.of(first.labels), space)
+    for feeds, classes, _ in chain([first], rest):
         for name, series in recorded.items():
             if (found := TensorType.of(feeds[name])) != series.type:
                 raise InputError(f"every calibration sample for {name!r} must be {series.type}, but one is {found}")
-            if name in traced.decisive and not np.array_equal(feeds[name], first[name]):
+            if name in traced.decisive and not np.array_equal(feeds[name], first.feeds[name]):
                 raise InputError(f"input {name!r} decides what the model computes, so it must not vary in calibration")
-            series.append(feeds[name].copy())
-    return Samples(tuple(recorded.values()))
+            series.append(feeds[name])
+        if labels is None or classes is None or classes.shape != labels.type.shape:
+            labels = None
+        elif (problem := misfit(classes, traced.graph.outputs[0].type)) is None:
+            labels.append(classes)
+        elif labelled:
+            raise InputError(problem)
+        else:
+            labels = None
+    return Samples(tuple(recorded.values()), labels)
+
+
+def _divided(samples: Samples) -> tuple[Samples, Samples | None]:
+    """The runs to fit on, and those to judge on.
+
+    One is drawn from each stretch of runs, so data that is sorted by class, or cycles through them, is judged fairly.
+    """
+    total = len(samples)
+    if total < 2 * HOLD_OUT_EVERY:
+        return samples, None
+    edges = np.linspace(0, total, min(total // HOLD_OUT_EVERY, HOLD_OUT_MOST) + 1).astype(int)
+    held = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    return _chosen(samples, np.delete(np.arange(total), held).tolist()), _chosen(samples, held.tolist())
+
+
+def _chosen(samples: Samples, runs: Sequence[int]) -> Samples:
+    labels = None if samples.labels is None else _Excerpt(samples.labels, runs)
+    return Samples(tuple(_Excerpt(series, runs) for series in samples.inputs), labels)
+
+
+class _Excerpt(Series):
+    """Some runs of another series, which it reads in place."""
+
+    def __init__(self, whole: Series, runs: Sequence[int]) -> None:
+        super().__init__(whole.type, whole.space)
+        self._whole, self._runs, self._length = whole, runs, len(runs)
+
+    def __getitem__(self, run: int) -> Array:
+        return self._whole[self._runs[run]]

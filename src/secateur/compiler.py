@@ -8,6 +8,7 @@ from secateur.codegen import host
 from secateur.ir import Array, Graph, verify
 from secateur.kernels.task import Context
 from secateur.plan.options import Options
+from secateur.plan.plan import Plan
 from secateur.plan.planner import Planner
 from secateur.rewrite import simplify
 from secateur.runtime.calibration import host_rates
@@ -15,7 +16,7 @@ from secateur.runtime.executable import Executable
 from secateur.runtime.tuning import Tuner
 from secateur.runtime.weights import WeightStore
 
-__all__ = ["Executable", "Options", "compile_graph", "optimise"]
+__all__ = ["Executable", "Options", "compile_graph", "optimise", "plan_graph"]
 
 
 def optimise(graph: Graph, weights: Mapping[str, Array], options: Options) -> Graph:
@@ -28,6 +29,11 @@ def optimise(graph: Graph, weights: Mapping[str, Array], options: Options) -> Gr
         graph = simplify(narrower)
     verify(graph)
     return graph
+
+
+def plan_graph(graph: Graph, weights: Mapping[str, Array], context: Context, options: Options) -> Plan:
+    """What would run on a machine, which need not be this one. No code is made."""
+    return Planner(weights, context, options).plan(optimise(graph, weights, options))
 
 
 def compile_graph(

@@ -1,6 +1,6 @@
 """An Engine runs a model, compiling it anew for each shape that it meets.
 
-`Engine` and `compile` are public. The other functions serve the command line.
+`Engine` and `compile` are public. The other functions serve pruning and the command line.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from secateur.errors import InputError, OptionError, UnsupportedError
 from secateur.frontends.source import TensorInfo, ValueNeededError
 from secateur.ir import Array, Graph, Shape, graph_text
 from secateur.model import Loadable, Model
-from secateur.plan.plan import Summary
+from secateur.plan.plan import Plan, Summary
 from secateur.runtime.weights import WeightStore
 
 STAGES = ("traced", "simplified", "plan", "llvm", "assembly")
@@ -205,6 +205,11 @@ def profile(engine: Engine, feeds: Mapping[str, ArrayLike], runs: int = 20) -> l
     program, arrays = engine._select(feeds)
     times = [program.executable.time(arrays) for _ in range(runs + 1)]
     return [float(seconds) for seconds in np.median(times[1:], axis=0)]
+
+
+def plan_of(engine: Engine) -> Plan:
+    """For the latest shapes."""
+    return engine._latest().executable.plan
 
 
 def stage_text(engine: Engine, stage: str) -> str:

@@ -7,8 +7,8 @@ from typer import Option
 
 from secateur.cli import options
 from secateur.cli.terminal import counted, print_json, printable, shape_text
-from secateur.cli.timing import cpu_name, latencies
 from secateur.errors import OptionError
+from secateur.runtime.timing import cpu_name, latencies
 
 
 def bench(

@@ -15,8 +15,8 @@ from typer import Option
 
 from secateur.cli import options
 from secateur.cli.terminal import counted, print_json, print_table, progress_bar, say
-from secateur.cli.timing import cpu_name, latencies
 from secateur.errors import OptionError, SecateurError, SecateurWarning
+from secateur.runtime.timing import cpu_name, latencies
 
 if TYPE_CHECKING:
     from secateur.ir import Array

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
 
 import numpy as np
 
@@ -15,8 +17,32 @@ def block_starts(size: int, block: int) -> Array:
     return np.minimum(np.arange(0, size, block), max(size - block, 0))
 
 
+class Zeros(ABC):
+    """As much as a kernel's cost depends on."""
+
+    @property
+    def sparsity(self) -> float:
+        return self.block_sparsity(1)
+
+    @abstractmethod
+    def block_sparsity(self, height: int, width: int = 1) -> float:
+        """The fraction of all-zero blocks, of `height` filters by `width` input channels."""
+
+
+@dataclass(frozen=True)
+class Scattered(Zeros):
+    """Zeros that are yet to be made: each block of `height` filters by one weight stays with this probability."""
+
+    height: int
+    density: float
+
+    def block_sparsity(self, height: int, width: int = 1) -> float:
+        overlapped = (height + self.height - gcd(height, self.height)) / self.height  # on average
+        return float((1 - self.density) ** (overlapped * width))
+
+
 @dataclass(frozen=True, eq=False)
-class Zeros:
+class Mask(Zeros):
     nonzero: Array  #: [groups, filters, depth, taps]
 
     @cached_property
@@ -24,7 +50,6 @@ class Zeros:
         return 1 - np.count_nonzero(self.nonzero) / self.nonzero.size
 
     def block_sparsity(self, height: int, width: int = 1) -> float:
-        """The fraction of all-zero blocks, of `height` filters by `width` input channels."""
         kept = self.nonzero
         for axis, block in ((1, height), (2, width)):
             whole, kept = kept, kept[(slice(None),) * axis + (slice(None, None, block),)].copy()

@@ -25,6 +25,7 @@ class Job:
 
     task: Task
     proposal: Proposal
+    cycles: float  #: with what its layouts add
     sparsity: float | None
     reason: str
 
@@ -94,7 +95,16 @@ class Arguments:
                 steps.append(Arguments(self._places, self._target, self._threads)._pack(job.task, stage.packing))
                 packed[job.task] = steps[-1].arguments[-1]._replace(written=False)
         arguments = tuple(packed[slot] if isinstance(slot, Task) else slot for slot in self._slots)
-        return [*steps, Step(kernel, arguments, self._summary(jobs), tuple(job.task for job in jobs))]
+        return [
+            *steps,
+            Step(
+                kernel,
+                arguments,
+                self._summary(jobs),
+                tuple(job.task for job in jobs),
+                tuple(job.cycles for job in jobs),
+            ),
+        ]
 
     def _pack(self, task: Task, packing: NativePacking) -> Step:
         assert task.late_weights
@@ -109,7 +119,7 @@ class Arguments:
             Argument(Temporary(nbytes), 0, range(nbytes), True),
         )
         summary = Summary(task.origin, "pack weights", "packed", "they arrive at run time", False, None, 0)
-        return Step(Pack(site, packing), arguments, summary, (task,))
+        return Step(Pack(site, packing), arguments, summary, (task,), (0,))  # the cycles of the task cover this step
 
     def _tensor(self, node: Node, written: bool = False) -> Tensor:
         view, size = self._places.view(node), node.dtype.itemsize

@@ -4,14 +4,13 @@ Any kernel can read and write any layout, so a change of layout is never a step 
 in a load or a store, and the search counts what it costs there.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from secateur.ir import Node
+from secateur.ir import Array, Node
 from secateur.kernels.task import Access, Proposal, Task
 from secateur.kernels.view import View
 from secateur.plan.search import Factor, minimise
@@ -21,30 +20,46 @@ SHUFFLING = 0.2  # what loads and a shuffle cost, over gathering the same elemen
 
 
 class Choice(NamedTuple):
-    proposals: list[Proposal]  #: for each task
+    proposals: dict[Task, Proposal]
     layouts: dict[Node, str]  #: for each root
+    cycles: dict[Task, float]  #: the proposal's, and what these layouts add to them
 
 
-def choose(tasks: Sequence[Task], offers: Sequence[Sequence[Proposal]], storage: Storage) -> Choice:
-    contenders = [_contenders(proposals) for proposals in offers]
-    factors, variables = [], dict[Node, int]()
-    for number, (task, proposals) in enumerate(zip(tasks, contenders, strict=True)):
-        factors.append(Factor((number,), np.array([proposal.cycles for proposal in proposals])))
-        tables: dict[Node, list[list[list[float]]]] = defaultdict(list)
-        for node, accesses in _accesses(task, proposals):
-            root = storage.root(node)
-            views = [storage.view(node, layout) for layout in storage.layouts(root)]
-            tables[root].append(
-                [[_penalty(view, access, node is task.output) for view in views] for access in accesses]
-            )
-        for root, table in tables.items():
-            variable = variables.setdefault(root, len(tasks) + len(variables))
-            factors.append(Factor((number, variable), np.sum(table, 0)))
-    values = minimise([*map(len, contenders), *(len(storage.layouts(root)) for root in variables)], factors)
-    return Choice(
-        [proposals[value] for proposals, value in zip(contenders, values)],
-        {root: storage.layouts(root)[values[variable]] for root, variable in variables.items()},
-    )
+class Chooser:
+    """Chooses for one list of tasks, from as many sets of offers as it is shown."""
+
+    def __init__(self, tasks: Sequence[Task], storage: Storage) -> None:
+        self._tasks, self._storage = tasks, storage
+        self._known: dict[object, dict[Node, Array]] = {}
+
+    def choose(self, offers: Sequence[Sequence[Proposal]]) -> Choice:
+        contenders = [_contenders(proposals) for proposals in offers]
+        factors, variables = [], dict[Node, int]()
+        for number, (task, proposals) in enumerate(zip(self._tasks, contenders, strict=True)):
+            factors.append(Factor((number,), np.array([proposal.cycles for proposal in proposals])))
+            rows = [self.penalties(task, proposal) for proposal in proposals]
+            for root in rows[0]:
+                variable = variables.setdefault(root, len(contenders) + len(variables))
+                factors.append(Factor((number, variable), np.array([row[root] for row in rows])))
+        values = minimise([*map(len, contenders), *(len(self._storage.layouts(root)) for root in variables)], factors)
+        chosen = {task: proposals[value] for task, proposals, value in zip(self._tasks, contenders, values)}
+        picks = {root: values[variable] for root, variable in variables.items()}
+        cycles = {
+            task: proposal.cycles + float(sum(row[picks[root]] for root, row in self.penalties(task, proposal).items()))
+            for task, proposal in chosen.items()
+        }
+        return Choice(chosen, {root: self._storage.layouts(root)[pick] for root, pick in picks.items()}, cycles)
+
+    def penalties(self, task: Task, proposal: Proposal) -> dict[Node, Array]:
+        """For each root that the task touches, the cycles that each of its layouts adds to the proposal's."""
+        if (key := (task, proposal.reads, proposal.reads_all, proposal.writes)) not in self._known:
+            rows = self._known[key] = {}
+            for node, access in _accesses(task, proposal):
+                root = self._storage.root(node)
+                views = (self._storage.view(node, layout) for layout in self._storage.layouts(root))
+                row = np.array([_penalty(view, access, node is task.output) for view in views], float)
+                rows[root] = rows.get(root, 0) + row
+        return self._known[key]
 
 
 def _contenders(proposals: Sequence[Proposal]) -> list[Proposal]:
@@ -55,14 +70,11 @@ def _contenders(proposals: Sequence[Proposal]) -> list[Proposal]:
     return list(cheapest.values())
 
 
-def _accesses(task: Task, proposals: Sequence[Proposal]) -> Iterator[tuple[Node, list[Access | None]]]:
+def _accesses(task: Task, proposal: Proposal) -> Iterator[tuple[Node, Access | None]]:
     for number, source in enumerate(task.inputs):
-        yield from (
-            (node, [p.reads if p.reads_all or not number else None for p in proposals]) for node in source.operands
-        )
-    for node in task.late_weights.operands if task.late_weights else ():
-        yield node, [None for _ in proposals]
-    yield from ((node, [p.writes for p in proposals]) for node in (*task.tail.operands, task.output))
+        yield from ((node, proposal.reads if proposal.reads_all or not number else None) for node in source.operands)
+    yield from ((node, None) for node in (task.late_weights.operands if task.late_weights else ()))
+    yield from ((node, proposal.writes) for node in (*task.tail.operands, task.output))
 
 
 def _penalty(view: View, access: Access | None, stored: bool) -> float:

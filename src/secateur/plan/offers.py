@@ -12,7 +12,7 @@ from secateur.kernels import proposals
 from secateur.kernels.planar import TALLEST
 from secateur.kernels.sliding import Filter
 from secateur.kernels.task import Context, Proposal, Task
-from secateur.kernels.zeros import Zeros
+from secateur.kernels.zeros import Mask, Zeros
 from secateur.ops import evaluate
 from secateur.plan.options import Options
 
@@ -26,10 +26,17 @@ class Offers(NamedTuple):
 
 
 def offers(task: Task, weights: Mapping[str, Array], context: Context, options: Options) -> Offers:
-    sparsity, remark, forced = None, "", False
+    zeros = None
     if isinstance(work := task.work, Filter) and task.weights is not None and task.weights.dtype in (F32, I32):
         (values,) = evaluate([task.weights], weights)
-        zeros = Zeros(np.not_equal(values, 0).reshape(work.groups, work.filters, work.depth, -1))
+        zeros = Mask(np.not_equal(values, 0).reshape(work.groups, work.filters, work.depth, -1))
+    return offers_for(task, zeros, context, options)
+
+
+def offers_for(task: Task, zeros: Zeros | None, context: Context, options: Options) -> Offers:
+    """As if its weights had these zeros."""
+    sparsity, remark, forced = None, "", False
+    if zeros and isinstance(work := task.work, Filter):
         sparsity = zeros.sparsity
         allowed, forced, remark = _conversion(zeros, options)
         if allowed:

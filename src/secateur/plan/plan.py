@@ -70,6 +70,7 @@ class Step:
     arguments: tuple[Argument, ...]
     summary: Summary
     tasks: tuple[Task, ...]
+    cycles: tuple[float, ...]  #: the estimate for each task, on one core
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +94,15 @@ class Plan:
     @property
     def steps(self) -> list[Step]:
         return list(steps_of(self.stages))
+
+    @property
+    def step_cycles(self) -> list[float]:
+        """The estimate for each step in one run, on one core."""
+        return [
+            sum(step.cycles) * (stage.turns if isinstance(stage, Loop) else 1)
+            for stage in self.stages
+            for step in steps_of([stage])
+        ]
 
     @property
     def arena_bytes(self) -> int:

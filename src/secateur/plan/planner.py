@@ -11,7 +11,7 @@ from secateur.kernels.task import Context, Proposal, Task
 from secateur.ops import Scan
 from secateur.plan.binding import Job, Places
 from secateur.plan.bundling import Bundler
-from secateur.plan.choice import choose
+from secateur.plan.choice import Chooser
 from secateur.plan.memory import assign_offsets
 from secateur.plan.offers import Offers, offers
 from secateur.plan.options import Options
@@ -41,11 +41,11 @@ class Planner:
         runs = schedule(graph, storage)
         tasks = [task for run in runs if isinstance(run, list) for task in run]
         offered = [self.revise(task, offers(task, self.weights, self.context, self.options)) for task in tasks]
-        choice = choose(tasks, [offer.proposals for offer in offered], storage)
+        choice = Chooser(tasks, storage).choose([offer.proposals for offer in offered])
         places = Places(storage, choice.layouts, dict(zip((*graph.inputs, *storage.outputs), (*inputs, *outputs))))
         jobs = {
-            task: Job(task, proposal, offer.sparsity, self._reason(proposal, offer))
-            for task, proposal, offer in zip(tasks, choice.proposals, offered)
+            task: Job(task, proposal, choice.cycles[task], offer.sparsity, self._reason(proposal, offer))
+            for (task, proposal), offer in zip(choice.proposals.items(), offered)
         }
         bundler = Bundler(list(jobs.values()), places, self.context, self.options.thread_count)
         stages: list[Step | Loop] = []

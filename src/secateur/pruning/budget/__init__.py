@@ -1,0 +1,1 @@
+"""Spends sparsity where it buys the most time for the least harm."""

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from secateur.gradients import vjp
     from secateur.model import Model, load
     from secateur.pruning import permute, prune, search_permutation
+    from secateur.report.page import save_report
+    from secateur.samples import Preprocess
     from secateur.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -22,9 +24,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Engine", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "Model", "RunOptions", "SecateurError",
-    "SecateurWarning", "SessionOptions", "compile", "get_available_providers", "get_device", "load", "permute",
-    "prune", "search_permutation", "vjp",
+    "Engine", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "Model", "Preprocess", "RunOptions",
+    "SecateurError", "SecateurWarning", "SessionOptions", "compile", "get_available_providers", "get_device", "load",
+    "permute", "prune", "save_report", "search_permutation", "vjp",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import secateur` and `secateur --help` are instant.
@@ -33,6 +35,8 @@ _MODULES = {
     "gradients": "vjp",
     "model": "Model load",
     "pruning": "permute prune search_permutation",
+    "samples": "Preprocess",
+    "report.page": "save_report",
     "session": "InferenceSession SessionOptions RunOptions ExecutionMode GraphOptimizationLevel "
     "get_available_providers get_device",
 }

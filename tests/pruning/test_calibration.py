@@ -44,7 +44,7 @@ def test_files_of_arrays(tmp_path):
 
 def test_a_fixed_batch_is_filled_up():
     first, second = runs(DATA, TensorInfo("x", F32, (4, 3, 8, 8)))
-    assert np.array_equal(first["x"], DATA[:4]) and np.array_equal(second["x"], DATA[[4, 5, 0, 1]])
+    assert np.array_equal(first["x"], DATA[:4]) and np.array_equal(second["x"], DATA[[4, 5, 4, 5]])
 
 
 def test_a_state_is_split_on_its_batch_axis_and_a_scalar_is_repeated():

@@ -11,14 +11,14 @@ from secateur.errors import InputError, OptionError
 from secateur.frontends.source import TensorInfo
 from secateur.ir import F32, Array, Shape
 from secateur.model import resolve_shapes
-from secateur.samples import ARRAY_SUFFIXES, find_preset, read_arrays, read_image
+from secateur.samples import ARRAY_SUFFIXES, Preprocessing, preparer, read_arrays, read_image
 
 
 def gather_feeds(
     inputs: Sequence[TensorInfo],
     files: Sequence[str] | None,
     shape_arguments: Sequence[str] | None,
-    preprocess: str | None,
+    preprocess: Preprocessing | None,
     *,
     invent: bool,
 ) -> dict[str, Array]:
@@ -41,7 +41,10 @@ def gather_feeds(
 
 
 def _read_files(
-    inputs: Sequence[TensorInfo], arguments: Sequence[str], shapes: Mapping[str, Shape], preprocess: str | None
+    inputs: Sequence[TensorInfo],
+    arguments: Sequence[str],
+    shapes: Mapping[str, Shape],
+    preprocess: Preprocessing | None,
 ) -> dict[str, Array]:
     """Files that name their inputs come first, and the others fill the rest in order."""
     infos = {info.name: replace(info, shape=shapes.get(info.name, info.shape)) for info in inputs}
@@ -70,7 +73,7 @@ def _read_files(
             raise OptionError(f"input {name!r} is given twice")
         if isinstance(source, Path):
             picture = read_image(source)
-            source = find_preset(preprocess).prepare(picture, infos[name])
+            source = preparer(preprocess, infos[name])(picture)
         feeds[name] = source
     return feeds
 

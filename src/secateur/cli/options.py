@@ -4,15 +4,19 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 from math import prod
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from secateur.errors import OptionError, SecateurError
 from secateur.files import destination
+
+if TYPE_CHECKING:
+    from secateur import samples
 
 
 class SparseMode(StrEnum):
@@ -41,7 +45,21 @@ Exclude = Annotated[
     list[str] | None, Option("--exclude", metavar="GLOB", help="Not the layers or weights that match. Repeatable.")
 ]
 Preprocess = Annotated[
-    str | None, Option("--preprocess", metavar="imagenet", help="How to crop and scale images. It is never guessed.")
+    str | None,
+    Option("--preprocess", metavar="PRESET", help="How to size and scale images: imagenet, yolo or yolox."),
+]
+Fit = Annotated[
+    str | None, Option("--fit", metavar="FIT", help="How images get their size: crop, letterbox, corner or stretch.")
+]
+Scale = Annotated[
+    str | None, Option("--scale", metavar="1/255", help="What pixels are multiplied by. Needed if there is no preset.")
+]
+Mean = Annotated[str | None, Option("--mean", metavar="M[,M,M]", help="What is then subtracted from each channel.")]
+Std = Annotated[str | None, Option("--std", metavar="S[,S,S]", help="What each channel is then divided by.")]
+Bgr = Annotated[bool | None, Option("--bgr/--rgb", help="The order of the model's channels.", show_default=False)]
+Labels = Annotated[
+    Path | None,
+    Option("--labels", metavar="FILE", help="The samples' classes: a CSV of name,class for images, or a .npy."),
 ]
 Threads = Annotated[int | None, Option("--threads", min=1, metavar="N", help="Threads to use. By default, every core.")]
 Sparse = Annotated[SparseMode, Option("--sparse", help="When to use sparse kernels.")]
@@ -64,6 +82,34 @@ def parse_shapes(arguments: Sequence[str] | None, inputs: Sequence[str]) -> dict
         if prod(shape) > sys.maxsize // 8:
             raise OptionError(f"--shape {argument} has more elements than any array can")
     return shapes
+
+
+def parse_preprocess(
+    preset: str | None, fit: str | None, scale: str | None, mean: str | None, std: str | None, bgr: bool | None
+) -> "samples.Preprocessing | None":
+    """The value for `preprocess=`: the preset, with whatever the other options change in it."""
+    changes: dict[str, Any] = {name: value for name, value in (("fit", fit), ("bgr", bgr)) if value is not None}
+    for name, argument in ("scale", scale), ("mean", mean), ("std", std):
+        if argument is not None:
+            changes[name] = _parse_numbers(name, argument)
+    if not changes:
+        return preset
+    from secateur import samples
+
+    if preset is not None:
+        return replace(samples.find_preset(preset), **changes)
+    if scale is None:
+        raise OptionError("the scaling of images is never guessed: add --scale 1/255 or --scale 1, or --preprocess")
+    return samples.Preprocess(**changes)
+
+
+def _parse_numbers(option: str, argument: str) -> float | tuple[float, ...]:
+    try:
+        fractions = (part.partition("/") for part in argument.split(","))
+        numbers = tuple(float(above) / float(below if slash else 1) for above, slash, below in fractions)
+    except (ValueError, ZeroDivisionError):
+        raise OptionError(f"--{option} takes numbers, as in 0.5 or 1/255, not {argument!r}") from None
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def check_destination(path: Path) -> None:

@@ -23,6 +23,11 @@ def run(
         Path | None, Option("--output", "-o", metavar="FILE", help="Save the outputs as .npz, or the only one as .npy.")
     ] = None,
     preprocess: options.Preprocess = None,
+    fit: options.Fit = None,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bgr: options.Bgr = None,
     outputs: options.Outputs = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
@@ -33,6 +38,7 @@ def run(
     from secateur.cli.feeds import gather_feeds
     from secateur.engine import compile
 
+    preprocessing = options.parse_preprocess(preprocess, fit, scale, mean, std, bgr)
     if output:
         if output.suffix.lower() not in (".npy", ".npz"):
             raise OptionError(f"--output takes a .npy or .npz file, not {output}")
@@ -44,7 +50,7 @@ def run(
     if engine.inputs and not files:
         raise OptionError(f"give a .npy, .npz or image file for the inputs {[info.name for info in engine.inputs]}")
 
-    results = dict(zip(names, engine.run(gather_feeds(engine.inputs, files, shape, preprocess, invent=False))))
+    results = dict(zip(names, engine.run(gather_feeds(engine.inputs, files, shape, preprocessing, invent=False))))
     if output:
         _save(results, output)
     if json:

@@ -2,7 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,12 +14,20 @@ from numpy.typing import ArrayLike
 from secateur.errors import InputError, OptionError, SecateurWarning
 from secateur.frontends.source import TensorInfo
 from secateur.ir import F32, Array
-from secateur.pruning.labels import as_classes
-from secateur.samples import ARRAY_SUFFIXES, find_images, find_preset, read_arrays, read_image
+from secateur.pruning.labels import Labels, Roll, classes_after, folder_classes, run_classes
+from secateur.samples import (
+    ARRAY_SUFFIXES,
+    Preprocessing,
+    StoredArray,
+    find_images,
+    open_arrays,
+    preparer,
+    read_image,
+)
+
+__all__ = ["Calibration", "Labels", "Preprocessing", "Run", "calibration_runs"]
 
 Calibration: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Iterable[Any] | str | os.PathLike[str]
-Preprocessing: TypeAlias = str
-Labels: TypeAlias = ArrayLike | Mapping[str, int] | str | os.PathLike[str]
 
 
 class Run(NamedTuple):
@@ -33,63 +43,81 @@ def calibration_runs(
     inputs: Sequence[TensorInfo],
     preprocess: Preprocessing | None,
     labels: Labels | None = None,
-) -> Iterator[Run]:
-    """A run holds one sample, or as many as the model's batch is fixed to."""
-    batch_names = {info.shape[0] for info in inputs if info.shape and isinstance(info.shape[0], str)}
-    for batch in _batches(calibration, inputs, preprocess):
-        arrays = _by_name(batch, inputs)
-        parts = {info.name: _split(_converted(arrays[info.name], info), info, batch_names) for info in inputs}
-        counts = {len(part) for part in parts.values()}
-        if len(counts - {1}) > 1:
-            found = ", ".join(f"{len(part)} of {name!r}" for name, part in parts.items())
-            raise InputError(f"the calibration has different numbers of samples: {found}")
-        total = max(counts - {1}, default=1)
-        given = batch[len(inputs)] if isinstance(batch, tuple | list) and len(batch) > len(inputs) else labels
-        classes = as_classes(given)
-        for run in range(total):
-            own = None if classes is None or classes.shape[:1] != (total,) else classes[run : run + 1]
-            yield Run({name: part[run % len(part)].copy() for name, part in parts.items()}, own, 1)
-
-
-def _batches(calibration: Calibration, inputs: Sequence[TensorInfo], preprocess: str | None) -> Iterable[object]:
-    if isinstance(calibration, str | os.PathLike):
-        path = Path(calibration)
-        if path.is_dir():
-            return _images(path, inputs, preprocess)
-        if path.suffix.lower() not in ARRAY_SUFFIXES:
-            problem = "is neither a folder of images nor a .npy or .npz file" if path.exists() else "does not exist"
-            raise InputError(f"the calibration {path} {problem}")
-        calibration = read_arrays(path)
+    scratch: Path | None = None,
+) -> Generator[Run, None, None]:
+    """A run holds one sample, or as many as the model's batch is fixed to. No sample is in two runs."""
+    path = Path(calibration) if isinstance(calibration, str | os.PathLike) else None
+    if path and path.is_dir():
+        yield from _runs(_images(path, inputs, preprocess, labels), inputs, None)
+        return
+    if path and path.suffix.lower() not in ARRAY_SUFFIXES:
+        problem = "is neither a folder of images nor a .npy or .npz file" if path.exists() else "does not exist"
+        raise InputError(f"the calibration {path} {problem}")
     if preprocess is not None:
         raise OptionError("preprocess is for a folder of images; arrays go to the model as they are")
-    if isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
-        return [calibration]
-    if not isinstance(calibration, Iterable):
-        raise OptionError(f"calibration is an array, a mapping, an iterable or a path, not {calibration!r}")
-    return calibration
+
+    roll = None if labels is None else Roll(labels)
+    with ExitStack() as stack:
+        if path:
+            batches: Iterable[object] = [stack.enter_context(open_arrays(path, [x.name for x in inputs], scratch))]
+        elif isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
+            batches = [calibration]
+        elif isinstance(calibration, Iterable):
+            batches = calibration
+        else:
+            raise OptionError(f"calibration is an array, a mapping, an iterable or a path, not {calibration!r}")
+        yield from _runs(batches, inputs, roll)
+    if roll is not None:
+        roll.finish()
 
 
-def _images(folder: Path, inputs: Sequence[TensorInfo], preprocess: str | None) -> Iterator[Array]:
-    preset = find_preset(preprocess)
+def _runs(batches: Iterable[object], inputs: Sequence[TensorInfo], roll: Roll | None) -> Iterator[Run]:
+    batch_names = {info.shape[0] for info in inputs if info.shape and isinstance(info.shape[0], str)}
+    for batch in batches:
+        arrays = _by_name(batch, inputs)
+        splits = [_Split.of(arrays[info.name], info, batch_names) for info in inputs]
+        varying = [split for split in splits if split.runs != 1]
+        if len({split.runs for split in varying}) > 1:
+            found = ", ".join(f"{split.runs} of {split.info.name!r}" for split in splits)
+            raise InputError(f"the calibration has different numbers of samples: {found}")
+        if not splits:
+            raise InputError("the model has no inputs, so it takes no calibration")
+        lead = max(varying or splits, key=lambda split: split.entries)
+        classes = classes_after(batch, len(inputs), lead.entries) if roll is None else roll.take(lead.entries)
+        for run in range(lead.runs):
+            feeds = {split.info.name: split.value(run % split.runs) for split in splits}
+            labels = None if classes is None else run_classes(classes, run, lead.step)
+            yield Run(feeds, labels, lead.samples(run))
+
+
+def _images(
+    folder: Path, inputs: Sequence[TensorInfo], preprocess: Preprocessing | None, labels: Labels | None
+) -> Iterator[tuple[Array, Sequence[int | None]]]:
     if len(inputs) != 1:
         raise InputError(f"a folder of images feeds one input, and the model has {len(inputs)}: give arrays by name")
-    (info,), batch = inputs, []
-    for path in find_images(folder):
+    prepare, paths = preparer(preprocess, inputs[0]), find_images(folder)
+    classes = [None] * len(paths) if labels is None else folder_classes(labels, folder, paths)
+    shape, batch, known = None, [], []
+    for path, label in zip(paths, classes):
         try:
             picture = read_image(path)
         except InputError as error:
             warnings.warn(f"skipped a calibration image: {error}", SecateurWarning, stacklevel=2)
             continue
-        batch.append(preset.prepare(picture, info))
-        if len(batch) == _batch_size(info, 0):
-            yield np.concatenate(batch)
-            batch = []
+        batch.append(sample := prepare(picture))
+        known.append(label)
+        del picture  # Two large ones need not be in memory at once.
+        if sample.shape != (shape := shape or sample.shape):
+            raise InputError(f"preprocess must give one shape, {list(shape)}, but gave {list(sample.shape)} for {path}")
+        if len(batch) == _batch_size(inputs[0], 0):
+            yield np.concatenate(batch), known
+            batch, known = [], []
     if batch:
-        yield np.concatenate(batch)
+        yield np.concatenate(batch), known
 
 
 def _by_name(batch: object, inputs: Sequence[TensorInfo]) -> Mapping[str, object]:
-    """A tuple or list is positional. What follows the inputs in it, such as labels, is not needed."""
+    """A tuple or list is positional, and may go on after the inputs."""
     names = [info.name for info in inputs]
     if not isinstance(batch, Mapping):
         batch = dict(zip(names, batch if isinstance(batch, tuple | list) else [batch]))
@@ -98,45 +126,68 @@ def _by_name(batch: object, inputs: Sequence[TensorInfo]) -> Mapping[str, object
     return batch
 
 
-def _converted(value: object, info: TensorInfo) -> Array:
-    """Precision may change, but integers are not taken for reals: they are likely to be unscaled pixels."""
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"the calibration for {info.name!r} is not an array: {error}") from error
-    dtype = info.dtype or F32
-    if array.dtype.kind != dtype.kind and not {array.dtype.kind, dtype.kind} <= set("iu"):
-        raise InputError(f"input {info.name!r} takes {dtype}, but its calibration is {array.dtype}")
-    with np.errstate(over="ignore"):
-        converted = array.astype(dtype, copy=False)
-    if not (np.isfinite(converted).all() if dtype.kind == "f" else np.array_equal(converted, array)):
-        raise InputError(f"the calibration for {info.name!r} has values that are not finite {dtype} numbers")
-    return converted
-
-
 def _batch_size(info: TensorInfo, axis: int) -> int:
     size = info.shape[axis] if info.shape else None
     return size if isinstance(size, int) and size > 0 else 1
 
 
-def _split(array: Array, info: TensorInfo, batch_names: set[str]) -> list[Array]:
-    """This input's value in each run. The last run of a fixed batch is filled up from the first samples."""
-    shape = (None,) * array.ndim if info.shape is None else info.shape
-    if array.ndim == len(shape) + 1:
-        return [array[run, ...] for run in range(len(array))]
-    if array.ndim == len(shape) - 1:
-        array = array[None]
-    if array.ndim != len(shape):
-        raise InputError(f"input {info.name!r} has the shape {list(shape)}, but its calibration {list(array.shape)}")
-    if not shape:
-        return [array]
+@dataclass(frozen=True)
+class _Split:
+    """One input's share of a batch, which is read and converted a run at a time, as it may be larger than memory."""
 
-    # A recurrent state is often [layers, batch, width].
-    axis = next((axis for axis, size in enumerate(shape) if size in batch_names), 0)
-    size, count = _batch_size(info, axis), array.shape[axis]
-    return [
-        array[(*(slice(None),) * axis, slice(first, first + size))]
-        if first + size <= count
-        else array.take(range(first, first + size), axis, mode="wrap")
-        for first in range(0, count, size)
-    ]
+    info: TensorInfo
+    array: Array | StoredArray
+    axis: int | None  #: along which the samples lie, or None if each entry of the first axis is a whole run
+
+    @staticmethod
+    def of(value: object, info: TensorInfo, batch_names: set[str]) -> "_Split":
+        try:
+            array = value if isinstance(value, StoredArray) else np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"the calibration for {info.name!r} is not an array: {error}") from error
+        # Precision may change, but integers are not taken for reals: they are likely to be unscaled pixels.
+        dtype = info.dtype or F32
+        if array.dtype.kind != dtype.kind and not {array.dtype.kind, dtype.kind} <= set("iu"):
+            raise InputError(f"input {info.name!r} takes {dtype}, but its calibration is {array.dtype}")
+
+        shape = (None,) * len(array.shape) if info.shape is None else info.shape
+        extra = len(array.shape) - len(shape)
+        if abs(extra) > 1:
+            raise InputError(
+                f"input {info.name!r} has the shape {list(shape)}, but its calibration {list(array.shape)}"
+            )
+        if extra < 0 or not array.shape:
+            array = array[None]
+        if len(array.shape) > len(shape):
+            return _Split(info, array, None)
+        # A recurrent state is often [layers, batch, width].
+        return _Split(info, array, next((axis for axis, size in enumerate(shape) if size in batch_names), 0))
+
+    @property
+    def entries(self) -> int:
+        return int(self.array.shape[self.axis or 0])
+
+    @property
+    def step(self) -> int:
+        return 1 if self.axis is None else _batch_size(self.info, self.axis)
+
+    @property
+    def runs(self) -> int:
+        return -(-self.entries // self.step)
+
+    def samples(self, run: int) -> int:
+        return _batch_size(self.info, 0) if self.axis is None else min(self.step, self.entries - run * self.step)
+
+    def value(self, run: int) -> Array:
+        """The last run of a fixed batch is filled up from its own samples, as another run's may be held out."""
+        if self.axis is None:
+            part = self.array[run, ...]
+        else:
+            part = self.array[(*(slice(None),) * self.axis, slice(run * self.step, (run + 1) * self.step))]
+            part = part.take(range(self.step), self.axis, mode="wrap")
+        dtype = self.info.dtype or F32
+        with np.errstate(over="ignore"):
+            converted = part.astype(dtype, order="C")
+        if not (np.isfinite(converted).all() if dtype.kind == "f" else np.array_equal(converted, part)):
+            raise InputError(f"the calibration for {self.info.name!r} has values that are not finite {dtype} numbers")
+        return converted

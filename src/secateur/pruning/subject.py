@@ -1,8 +1,8 @@
 """A model as `prune` and `permute` see it: traced, and with its calibration at hand."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -19,6 +19,8 @@ from secateur.pruning.series import Samples, Series, Space
 
 #: One run in so many is kept out of the fitting, up to a number that judges a model well enough.
 HOLD_OUT_EVERY, HOLD_OUT_MOST = 8, 256
+#: With fewer samples a refit follows their accidents, and under 8 are left to judge it.
+FEW_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -91,13 +93,28 @@ def examine(
         return Subject(model, outputs, sizes, {}, _trace_blind(model, sizes, outputs), None)
 
     space = Space() if workdir is None else Space(_made(workdir))
-    runs = calibration_runs(calibration, _narrowed(inputs, shapes), preprocess, labels)
-    if (first := next(runs, None)) is None:
-        raise InputError("the calibration has no samples")
-    sizes = resolve_shapes(inputs, {name: array.shape for name, array in first.feeds.items()} | dict(shapes or {}))
-    traced = trace(model, sizes, first.feeds, outputs)
-    samples = _record(first, runs, traced, space, labelled=labels is not None)
-    return Subject(model, outputs, sizes, first.feeds, traced, *(_divided(samples) if hold_out else (samples, None)))
+    with closing(calibration_runs(calibration, _narrowed(inputs, shapes), preprocess, labels, space.folder)) as runs:
+        if (first := next(runs, None)) is None:
+            raise InputError("the calibration has no samples")
+        sizes = resolve_shapes(inputs, {name: array.shape for name, array in first.feeds.items()} | dict(shapes or {}))
+        traced = trace(model, sizes, first.feeds, outputs)
+        recorder = _Recorder(first, traced, space)
+        for run in chain([first], runs):
+            recorder.add(run)
+            if recorder.misfit and labels is not None:
+                raise InputError(recorder.misfit)
+
+    subject = Subject(model, outputs, sizes, first.feeds, traced, recorder.samples)
+    if not hold_out:
+        return subject
+    fitted, held_out = _divided(recorder.samples)
+    if recorder.misfit:
+        warnings.warn(f"the labels in the batches are ignored: {recorder.misfit}", SecateurWarning, stacklevel=3)
+    if recorder.count < FEW_SAMPLES:
+        unjudged = ", and none can be kept to judge the result" if held_out is None else ""
+        message = f"too few calibration samples ({recorder.count}): accuracy may suffer{unjudged}. Give a few hundred"
+        warnings.warn(message, SecateurWarning, stacklevel=3)
+    return replace(subject, samples=fitted, held_out=held_out)
 
 
 def _made(folder: Path) -> Path:
@@ -134,29 +151,37 @@ def _narrowed(inputs: Sequence[TensorInfo], shapes: Mapping[str, Sequence[int]] 
     return [replace(info, shape=given.get(info.name, info.shape)) for info in inputs]
 
 
-def _record(first: Run, rest: Iterator[Run], traced: Trace, space: Space, labelled: bool) -> Samples:
-    """Stores the runs, which must all be ones that the trace holds for.
+class _Recorder:
+    """Stores runs, which must all be ones that the trace holds for, and their labels for as long as those fit."""
 
-    Unless the user said that they are `labelled`, what came with the inputs need not be classes of the first output.
-    """
-    recorded = {name: Series(node.type, space) for name, node in zip(first.feeds, traced.graph.inputs, strict=True)}
-    labels = None if first.labels is None else Series(TensorType.of(first.labels), space)
-    for feeds, classes, _ in chain([first], rest):
-        for name, series in recorded.items():
-            if (found := TensorType.of(feeds[name])) != series.type:
+    def __init__(self, first: Run, traced: Trace, space: Space) -> None:
+        self._first, self._trace = first, traced
+        self._inputs = {name: Series(x.type, space) for name, x in zip(first.feeds, traced.graph.inputs, strict=True)}
+        self._labels = None if first.labels is None else Series(TensorType.of(first.labels), space)
+        self.count = 0  #: of samples
+        self.misfit: str | None = None  #: why the labels were dropped
+
+    @property
+    def samples(self) -> Samples:
+        return Samples(tuple(self._inputs.values()), self._labels)
+
+    def add(self, run: Run) -> None:
+        for name, series in self._inputs.items():
+            if (found := TensorType.of(run.feeds[name])) != series.type:
                 raise InputError(f"every calibration sample for {name!r} must be {series.type}, but one is {found}")
-            if name in traced.decisive and not np.array_equal(feeds[name], first.feeds[name]):
+            if name in self._trace.decisive and not np.array_equal(run.feeds[name], self._first.feeds[name]):
                 raise InputError(f"input {name!r} decides what the model computes, so it must not vary in calibration")
-            series.append(feeds[name])
-        if labels is None or classes is None or classes.shape != labels.type.shape:
-            labels = None
-        elif (problem := misfit(classes, traced.graph.outputs[0].type)) is None:
-            labels.append(classes)
-        elif labelled:
-            raise InputError(problem)
+            series.append(run.feeds[name])
+        self.count += run.samples
+        if self._labels is None:
+            return
+        if run.labels is None or run.labels.shape != self._labels.type.shape:
+            self.misfit = f"not every run has labels of shape {list(self._labels.type.shape)}"
+        elif not (problem := misfit(run.labels, self._trace.graph.outputs[0].type)):
+            return self._labels.append(run.labels)
         else:
-            labels = None
-    return Samples(tuple(recorded.values()), labels)
+            self.misfit = problem
+        self._labels = None
 
 
 def _divided(samples: Samples) -> tuple[Samples, Samples | None]:

@@ -1,0 +1,85 @@
+"""A report's figures, each with what it was measured against. The summary and the page say the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import sqrt
+
+from secateur.pruning.report import Fidelity, FinetuneReport, Report, Speed
+from secateur.report.words import counted, duration, milliseconds, percent, shape_text
+
+OTHER_RUNTIMES = "Other runtimes gain nothing from the zeros: the speed-up needs secateur's engine."
+
+
+@dataclass(frozen=True)
+class Finding:
+    label: str
+    figure: str
+    detail: str  #: reads on from the figure
+
+
+def of_speed(speed: Speed) -> Iterator[Finding]:
+    basis = "estimated, " if speed.estimated else ""
+    times = f"{milliseconds(speed.pruned_ms)} against {milliseconds(speed.dense_ms)}"
+    detail = f"{basis}over secateur's own dense engine: {times}{_verdict(speed)}"
+    yield Finding("speed-up", f"{speed.speedup:.2f}x", detail)
+    if speed.over_onnxruntime is not None:
+        time = "" if speed.onnxruntime_ms is None else f", which takes {milliseconds(speed.onnxruntime_ms)}"
+        yield Finding(
+            "speed-up", f"{speed.over_onnxruntime:.2f}x", f"{basis}over ONNX Runtime on the dense model{time}"
+        )
+
+
+def _verdict(speed: Speed) -> str:
+    if speed.target is None:
+        return ""
+    if speed.speedup >= speed.target:
+        return f"; the target was {speed.target:g}x"
+    return f"; {'just ' * (speed.speedup > 0.99 * speed.target)}short of the target of {speed.target:g}x"
+
+
+def conditions(speed: Speed) -> str:
+    basis = "Estimated, not measured, from a profile of" if speed.estimated else "Measured on"
+    shapes = ", ".join(f"{name} {shape_text(shape)}" for name, shape in speed.shapes.items())
+    return f"{basis} {speed.cpu}, {counted(speed.threads, 'thread')}{f', with {shapes}' if shapes else ''}."
+
+
+def of_answers(fidelity: Fidelity) -> Iterator[Finding]:
+    if fidelity.agreement is not None:
+        low, high = (percent(end, 0) for end in interval(fidelity.agreement, fidelity.runs))
+        detail = f"of the answers match the dense model's; the 95% interval is {low} to {high}"
+        yield Finding("agreement", percent(fidelity.agreement), detail)
+    yield Finding("output error", percent(fidelity.error), "of each output channel's own spread, root mean square")
+    if fidelity.top1 is not None:
+        yield Finding("top-1", percent(fidelity.top1), _against("by the labels", percent(fidelity.dense_top1)))
+    if fidelity.metric is not None:
+        dense = "" if fidelity.dense_metric is None else f"{fidelity.dense_metric:.4g}"
+        yield Finding("metric", f"{fidelity.metric:.4g}", _against("by your own function", dense))
+
+
+def _against(detail: str, dense: str) -> str:
+    return f"{detail}; the dense model has {dense}" if dense else detail
+
+
+def evidence(fidelity: Fidelity | None) -> str:
+    if fidelity is None:
+        return "The answers were not checked: that takes enough calibration samples to hold some out."
+    return f"The answers were compared on {counted(fidelity.runs, 'run')} kept out of calibration."
+
+
+def interval(share: float, runs: int, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's, at 95%. A run is one trial however many answers it holds, since those are not independent."""
+    centre, reach = share * runs + z**2 / 2, z * sqrt(share * (1 - share) * runs + z**2 / 4)
+    low, high = ((centre + side * reach) / (runs + z**2) for side in (-1, 1))
+    return max(low, 0.0), 1.0 if share == 1 else high
+
+
+def of_finetuning(finetune: FinetuneReport) -> Finding:
+    losses = f"from {finetune.loss_before:.4g} to {finetune.loss_after:.4g}"
+    detail = f"for {counted(finetune.steps, 'step')}; the held-out loss went {losses}"
+    return Finding("finetuning", duration(finetune.seconds), detail)
+
+
+def of_zeros(report: Report) -> Finding:
+    pruned, weights = sum(x.reason is None for x in report.layers), sum(x.size for x in report.layers)
+    detail = f"of {weights:,} weights; pruned {pruned} of {counted(len(report.layers), 'layer')} ({report.pattern})"
+    return Finding("zeros", percent(report.sparsity), detail)

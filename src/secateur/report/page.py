@@ -1,0 +1,119 @@
+"""A report as one HTML page, which loads nothing and runs nothing."""
+
+import os
+import re
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
+from importlib.resources import files
+
+from secateur import __version__
+from secateur.errors import OptionError, SecateurError
+from secateur.files import atomic_write
+from secateur.pruning.report import Report, Speed
+from secateur.report import findings
+from secateur.report.curve import Chart
+from secateur.report.findings import Finding
+from secateur.report.layers import bar, layer_table, name
+from secateur.report.markup import Content, Markup, tag
+from secateur.report.words import milliseconds
+
+
+def save_report(report: Report, path: str | os.PathLike[str]) -> None:
+    """Writes the `report` of a model from `prune` as one HTML page. A failure leaves `path` alone."""
+    if not isinstance(report, Report):
+        raise OptionError(f"save_report takes the `report` of a model that prune returned, not {type(report).__name__}")
+    save_page(page(report, "A pruned model"), path)
+
+
+def save_page(html: str, path: str | os.PathLike[str]) -> None:
+    try:
+        with atomic_write(path) as file:
+            file.write(html.encode())
+    except OSError as error:
+        raise SecateurError(f"cannot write the report {path}: {error.strerror}") from error
+
+
+def page(report: Report, title: str, caveats: Sequence[str] = ()) -> str:
+    """`caveats` are sentences on how far the comparison of answers can be trusted."""
+    style = files(__package__).joinpath("page.css").read_text("utf-8")
+    digest = b64encode(sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    head = (
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title}: pruning report"),
+        tag("style", Markup(style)),
+    )
+    body = (
+        tag("header", tag("p.kicker", "Pruning report"), tag("h1", name(title))),
+        tag("main", _sections(report, caveats)),
+        tag("footer", f"Made by secateur {__version__}."),
+    )
+    return f"<!DOCTYPE html>\n{tag('html', tag('head', head), tag('body', body), lang='en').source}\n"
+
+
+def _sections(report: Report, caveats: Sequence[str]) -> Iterator[Markup]:
+    if speed := report.speed:
+        notes = _note(findings.conditions(speed)), _note(findings.OTHER_RUNTIMES)
+        heading = "Estimated speed" if speed.estimated else "Speed"
+        yield _section(heading, _figures(findings.of_speed(speed)), _race(speed), notes)
+
+    answers = _figures(findings.of_answers(report.fidelity)) if report.fidelity else None
+    yield _section("Answers", answers, map(_note, [findings.evidence(report.fidelity), *caveats]))
+
+    if chart := Chart.of(report):
+        yield _section(f"Speed against {chart.subject}", chart.figure())
+
+    work = [findings.of_zeros(report), *([findings.of_finetuning(report.finetune)] if report.finetune else ())]
+    yield _section("What was done", _figures(work), _permutation(report))
+
+    if report.layers:
+        refitted = any(layer.error is not None for layer in report.layers)
+        gloss = _note(
+            "A layer's error is the relative change of its result on the calibration samples, after the refit."
+        )
+        yield _section("Layers", gloss if refitted else None, layer_table(report))
+
+
+def _section(heading: str, *content: Content) -> Markup:
+    return tag("section", tag("h2", heading), content)
+
+
+def _note(text: str) -> Markup:
+    return tag("p.note", text)
+
+
+def _figures(found: Iterable[Finding]) -> Markup:
+    cards = (tag("div", tag("dt", x.label), tag("dd", tag("strong", x.figure), " ", _tied(x.detail))) for x in found)
+    return tag("dl.figures", cards)
+
+
+def _tied(text: str) -> Content:
+    """No line breaks between a time and its unit."""
+    return [tag("span.tied", part) if n % 2 else part for n, part in enumerate(re.split(r"([\d.]+ ms)", text))]
+
+
+def _race(speed: Speed) -> Markup:
+    entries = [
+        ("ONNX Runtime, dense", "before", speed.onnxruntime_ms),
+        ("secateur, dense", "before", speed.dense_ms),
+        ("secateur, pruned", "after", speed.pruned_ms),
+    ]
+    longest = max(ms or 0 for _, _, ms in entries)
+    rows = (
+        (tag("dt", label), tag("dd.gauge", tag("span", milliseconds(ms)), bar(kind, ms, longest)))
+        for label, kind, ms in entries
+        if ms is not None
+    )
+    return tag("dl.race", rows)
+
+
+def _permutation(report: Report) -> Iterator[Markup]:
+    if report.permutation is None:
+        return
+    yield _note(f"Channels were {report.permutation}.")
+    if pinned := [layer for layer in report.permutation.layers if layer.pinned_by]:
+        items = (tag("li", name(x.name), ": pinned by ", name(", ".join(x.pinned_by))) for x in pinned)
+        yield tag("details", tag("summary", "Layers whose channels could not all move"), tag("ul", items))

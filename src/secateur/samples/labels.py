@@ -15,7 +15,8 @@ from secateur.samples.images import IMAGE_SUFFIXES
 UNKNOWN = -1
 
 _IMAGE = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
-_DELIMITER = re.compile(rf"{_IMAGE.pattern}\"?[^\S\t]*([,;|\t])", re.IGNORECASE)
+_AFTER_NAME = re.compile(rf'{_IMAGE.pattern}"? *([,;|\t])', re.IGNORECASE)
+_AFTER_CLASS = re.compile(r'^ *"?-?[0-9]+"? *([,;|\t])', re.MULTILINE)
 #: A table with gaps in it comes from pandas with 3.0 for 3.
 _CLASS = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]00?)?")
 
@@ -45,26 +46,27 @@ def _canonical(name: str | os.PathLike[str]) -> str:
 
 
 def _rows(path: Path) -> Iterator[tuple[str, int]]:
-    """A row that names no image is a title, a header or a total. Columns before the name are passed over."""
+    """A row that names no image is a title, a header or a total. Unless a header says where, the class ends the row."""
+    headed: list[int] = []
     for number, row in enumerate(_table(path), 1):
         cells = [cell.strip() for cell in row]
         if (column := next((n for n, cell in enumerate(cells) if _IMAGE.search(cell)), None)) is None:
+            headed = [n for n, cell in enumerate(cells) if cell.lower() in ("class", "label")] or headed
             continue
-        name, rest = cells[column], [cell for cell in cells[column + 1 :] if cell]
-        match = _CLASS.fullmatch(rest[0] if rest else str(UNKNOWN))
-        if match is None or len(rest) > 1 or not name.lower().endswith(IMAGE_SUFFIXES):
-            raise InputError(
-                f"{path}, row {number}: expected an image's name and then the number of its class, not {cells[column:]}"
-            )
+        places = [n for n in headed if n != column] or range(column + 1, len(cells))
+        name, given = cells[column], [cells[n] for n in places if n < len(cells) and cells[n]]
+        match = _CLASS.fullmatch(given[0] if given else str(UNKNOWN))
+        if match is None or len(given) > 1 or not name.lower().endswith(IMAGE_SUFFIXES):
+            raise InputError(f"{path}, row {number}: expected an image's name and the number of its class, not {cells}")
         yield name, int(match[1])
 
 
 def _table(path: Path) -> list[list[str]]:
-    """Columns are parted by whatever follows the first name, or else by the last spaces, as in ImageNet's lists."""
+    """Columns are parted by what follows a name or a leading class, or else by spaces, as in ImageNet's lists."""
     try:
         text = path.read_text("utf-8-sig")
         lines = text.split("\n")
-        if delimiter := _DELIMITER.search(text):
+        if delimiter := _AFTER_NAME.search(text) or _AFTER_CLASS.search(text):
             return list(csv.reader(lines, delimiter=delimiter[1], skipinitialspace=True))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error

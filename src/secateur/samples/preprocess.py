@@ -155,7 +155,7 @@ def preparer(preprocess: Preprocessing | None, info: TensorInfo) -> Callable[[Im
         preprocess = find_preset(preprocess)
     if isinstance(preprocess, Preprocess):
         return partial(preprocess.prepare, info=info)
-    if not callable(preprocess) or isinstance(preprocess, type):
+    if not callable(preprocess):
         raise OptionError(f"preprocess is a preset's name, a Preprocess or a function, not {preprocess!r}")
     return partial(_prepare_with, preprocess, info)
 

@@ -22,7 +22,7 @@ from secateur.kernels.expression import Source
 from secateur.kernels.frame import Frame, Lanes, moved
 from secateur.kernels.kernel import Packing, Site
 from secateur.kernels.patch import fill_patch, new_patch
-from secateur.kernels.planar_tile import Tile
+from secateur.kernels.planar_tile import MARGIN, Tile
 from secateur.kernels.prefetch import prefetch_all, prefetch_share
 from secateur.kernels.rows import OFFSET_UNIT, U16, Rows, Slabs
 from secateur.kernels.sizes import ceil_div
@@ -56,7 +56,9 @@ def propose(task: Task, context: Context) -> Iterator[Proposal]:
             partial(Planar.at, height=height, sparse=sparse),
             task.weights.type.size * density * (4 + 2 / height),
         )
-        yield Proposal(name, build, cycles, reads, writes, boxed=build, weight_bytes=size, sparse=sparse)
+        yield Proposal(
+            name, build, cycles, reads, writes, boxed=build, weight_bytes=size, margin=MARGIN * cycles, sparse=sparse
+        )
 
 
 class Place(NamedTuple):

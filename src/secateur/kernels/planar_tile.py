@@ -20,6 +20,7 @@ TYPICAL_DENSITY = 0.15
 #: Kernels that are bound by loads lose more to busy caches and sibling threads than those bound by
 #: arithmetic. Without this allowance, layers with 40% zeros went sparse and ran an eighth slower.
 CONTENTION = 1.3
+MARGIN = 1 - 1.1 / CONTENTION  # most of the time, they lose only a tenth
 
 
 class Tile(NamedTuple):

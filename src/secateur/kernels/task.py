@@ -85,5 +85,6 @@ class Proposal:
     reads_all: bool = False  #: `reads` holds for its other inputs too
     whole_rows: bool = False  #: a box must span the last pixel axis
     weight_bytes: float = 0  #: about, once packed
+    margin: float = 0  #: the part of `cycles` that only guards the choice against a busy machine
     sparse: bool = False
     winograd: bool = False

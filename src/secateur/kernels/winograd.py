@@ -68,7 +68,10 @@ def propose(task: Task, context: Context) -> Iterator[Proposal]:
             partial(Winograd.at, schemes=schemes),
             Access(-1, 1.0, TURNING) if depth == work.depth else Access(-2),
         )
-        yield Proposal(name, build, cycles, reads, Access(-1, 1.5), boxed=build, weight_bytes=size, winograd=True)
+        margin = 0.35 * streaming  # while memory is not contended, prefetching hides this much more
+        yield Proposal(
+            name, build, cycles, reads, Access(-1, 1.5), boxed=build, weight_bytes=size, margin=margin, winograd=True
+        )
 
 
 def _strides(work: Filter) -> Shape:

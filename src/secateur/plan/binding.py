@@ -25,7 +25,7 @@ class Job:
 
     task: Task
     proposal: Proposal
-    cycles: float  #: with what its layouts add
+    cycles: float  #: its forecast
     sparsity: float | None
     reason: str
 

@@ -22,7 +22,7 @@ SHUFFLING = 0.2  # what loads and a shuffle cost, over gathering the same elemen
 class Choice(NamedTuple):
     proposals: dict[Task, Proposal]
     layouts: dict[Node, str]  #: for each root
-    cycles: dict[Task, float]  #: the proposal's, and what these layouts add to them
+    turning: dict[Task, float]  #: the cycles that these layouts add
 
 
 class Chooser:
@@ -44,11 +44,11 @@ class Chooser:
         values = minimise([*map(len, contenders), *(len(self._storage.layouts(root)) for root in variables)], factors)
         chosen = {task: proposals[value] for task, proposals, value in zip(self._tasks, contenders, values)}
         picks = {root: values[variable] for root, variable in variables.items()}
-        cycles = {
-            task: proposal.cycles + float(sum(row[picks[root]] for root, row in self.penalties(task, proposal).items()))
+        turning = {
+            task: float(sum(row[picks[root]] for root, row in self.penalties(task, proposal).items()))
             for task, proposal in chosen.items()
         }
-        return Choice(chosen, {root: self._storage.layouts(root)[pick] for root, pick in picks.items()}, cycles)
+        return Choice(chosen, {root: self._storage.layouts(root)[pick] for root, pick in picks.items()}, turning)
 
     def penalties(self, task: Task, proposal: Proposal) -> dict[Node, Array]:
         """For each root that the task touches, the cycles that each of its layouts adds to the proposal's."""

@@ -12,6 +12,7 @@ from secateur.ops import Scan
 from secateur.plan.binding import Job, Places
 from secateur.plan.bundling import Bundler
 from secateur.plan.choice import Chooser
+from secateur.plan.forecast import forecasts
 from secateur.plan.memory import assign_offsets
 from secateur.plan.offers import Offers, offers
 from secateur.plan.options import Options
@@ -43,8 +44,9 @@ class Planner:
         offered = [self.revise(task, offers(task, self.weights, self.context, self.options)) for task in tasks]
         choice = Chooser(tasks, storage).choose([offer.proposals for offer in offered])
         places = Places(storage, choice.layouts, dict(zip((*graph.inputs, *storage.outputs), (*inputs, *outputs))))
+        cycles = forecasts(choice, storage, self.context)
         jobs = {
-            task: Job(task, proposal, choice.cycles[task], offer.sparsity, self._reason(proposal, offer))
+            task: Job(task, proposal, cycles[task], offer.sparsity, self._reason(proposal, offer))
             for (task, proposal), offer in zip(choice.proposals.items(), offered)
         }
         bundler = Bundler(list(jobs.values()), places, self.context, self.options.thread_count)

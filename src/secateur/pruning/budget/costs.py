@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 
 from secateur.compiler import Options, plan_graph
 from secateur.ir import Array, Graph, Node, ancestry
@@ -10,6 +11,7 @@ from secateur.kernels.task import Proposal, Task
 from secateur.kernels.zeros import Scattered
 from secateur.ops import Weight
 from secateur.plan.choice import Choice, Chooser
+from secateur.plan.forecast import forecasts
 from secateur.plan.offers import offers_for
 from secateur.plan.planner import Planner
 from secateur.plan.schedule import schedule
@@ -20,41 +22,45 @@ from secateur.runtime.profile import Profile
 
 TYPICAL = Scattered(1, 0.15)  # a layer's neighbours, in a network that is pruned for speed
 
+#: For each task and each buffer that it touches, what each layout of the buffer costs the other tasks.
+Setting = dict[Task, dict[Node, Array]]
+
 
 class Costs:
-    """Seconds, for zeros that are described and not yet made. A layer's own zeros of today are ignored.
+    """Seconds, for zeros that are described and not yet made. Zeros that the weights have already are ignored.
 
     Sparse kernels want another layout than dense ones, so what a layer saves depends on its neighbours.
-    `layer` takes the mean of its saving in the dense network and in a pruned one. A lone sparse layer
-    then pays for turning, a run of them shares that, and savings add up to about what `model` finds.
+    `layer` takes the mean of what turning costs it in the dense network and in a pruned one: a lone
+    sparse layer then pays in full, and a run of them shares the price. What depthwise layers and the like
+    lose by following suit is a toll on every sparse layer. So savings add up to about what `model` finds.
     """
 
     def __init__(self, graph: Graph, weights: Mapping[str, Array], layers: Sequence[Product], profile: Profile) -> None:
-        self._profile = profile
         graph = simplify(graph)
-        storage = Storage(graph)
-        tasks = [task for run in schedule(graph, storage) if isinstance(run, list) for task in run]
-        self._tasks, self._chooser = tasks_of(layers, tasks), Chooser(tasks, storage)
+        self._profile, self._storage = profile, Storage(graph)
+        self._all = [task for run in schedule(graph, self._storage) if isinstance(run, list) for task in run]
+        self._tasks, self._chooser = tasks_of(layers, self._all), Chooser(self._all, self._storage)
         self._offered: dict[tuple[Task, Scattered | None], list[Proposal]] = {}
-        self._order = tasks
-        self._dense = self._choose({})
-        self._settings = [self._setting(self._dense), self._setting(self._choose(dict.fromkeys(layers, TYPICAL)))]
+        dense, pruned = self._choose({}), self._choose(dict.fromkeys(layers, TYPICAL))
+        self._dense, self._settings = self._forecasts(dense), [self._setting(dense), self._setting(pruned)]
+        self._toll = self._find_toll(pruned)
         cycles = sum(Planner(weights, profile.context, Options(1, "never")).plan(graph).step_cycles)
-        self._loops = cycles - sum(self._dense.cycles.values())
+        self._loops = cycles - sum(self._dense.values())
         self.total = profile.seconds(cycles)  #: the whole dense model, with all that is no layer
 
     def dense(self, layer: Product) -> float:
-        return self._profile.seconds(sum(self._dense.cycles[task] for task in self._tasks[layer]))
+        return self._profile.seconds(sum(self._dense[task] for task in self._tasks[layer]))
 
     def layer(self, layer: Product, height: int, density: float) -> float:
         """With this fraction of its `height` by 1 blocks left. It is exactly `dense` where zeros gain nothing."""
         zeros = Scattered(height, density)
-        return self._profile.seconds(sum(self._cycles(task, zeros) for task in self._tasks[layer]))
+        savings = {task: self._saving(task, zeros) - self._toll * _elements(task) for task in self._tasks[layer]}
+        return self._profile.seconds(sum(self._dense[task] - max(saving, 0) for task, saving in savings.items()))
 
     def model(self, pruned: Mapping[Product, tuple[int, float]]) -> float:
         """The whole model, with a height and a density for these layers, and its layouts chosen afresh."""
         choice = self._choose({layer: Scattered(*blocks) for layer, blocks in pruned.items()})
-        return self._profile.seconds(self._loops + sum(choice.cycles.values()))
+        return self._profile.seconds(self._loops + sum(self._forecasts(choice).values()))
 
     def _proposals(self, task: Task, zeros: Scattered | None) -> list[Proposal]:
         if (task, zeros) not in self._offered:
@@ -63,25 +69,41 @@ class Costs:
 
     def _choose(self, pruned: Mapping[Product, Scattered]) -> Choice:
         zeros = {task: zeros for layer, zeros in pruned.items() for task in self._tasks[layer]}
-        return self._chooser.choose([self._proposals(task, zeros.get(task)) for task in self._order])
+        return self._chooser.choose([self._proposals(task, zeros.get(task)) for task in self._all])
 
-    def _setting(self, choice: Choice) -> dict[Task, dict[Node, Array]]:
-        """For each task and each of its buffers, what each layout of that costs the other tasks."""
+    def _forecasts(self, choice: Choice) -> dict[Task, float]:
+        return forecasts(choice, self._storage, self._profile.context)
+
+    def _setting(self, choice: Choice) -> Setting:
         own = {task: self._chooser.penalties(task, proposal) for task, proposal in choice.proposals.items()}
         sums: dict[Node, Array] = {}
         for rows in own.values():
             sums |= {root: sums.get(root, 0) + row for root, row in rows.items()}
         return {task: {root: sums[root] - row for root, row in rows.items()} for task, rows in own.items()}
 
-    def _cycles(self, task: Task, zeros: Scattered) -> float:
+    def _saving(self, task: Task, zeros: Scattered) -> float:
+        """In cycles. The choice is made as the planner makes it, with margins, and then valued without them."""
+
         def placed(proposal: Proposal) -> float:
             rows = self._chooser.penalties(task, proposal).items()
             turning = sum((others[task][root] + row).min() for others in self._settings for root, row in rows)
             return proposal.cycles + float(turning) / len(self._settings)
 
-        proposals = self._proposals(task, zeros)
-        best, best_dense = min(map(placed, proposals)), min(placed(p) for p in proposals if not p.sparse)
-        return self._dense.cycles[task] - (best_dense - best)
+        cycles = {proposal: placed(proposal) for proposal in self._proposals(task, zeros)}
+        before = min((proposal for proposal in cycles if not proposal.sparse), key=cycles.__getitem__)
+        after = min(cycles, key=cycles.__getitem__)
+        return (cycles[before] - before.margin) - (cycles[after] - after.margin)
+
+    def _find_toll(self, pruned: Choice) -> float:
+        """The cycles for each element in or out of a sparse layer that make the typical savings add up."""
+        sparse = [task for task, proposal in pruned.proposals.items() if proposal.sparse]
+        claimed = sum(max(self._saving(task, TYPICAL), 0) for task in sparse)
+        saved = sum(self._dense.values()) - sum(self._forecasts(pruned).values())
+        return max(claimed - saved, 0) / max(sum(map(_elements, sparse)), 1)
+
+
+def _elements(task: Task) -> int:
+    return prod(task.input_shape) + task.output.type.size
 
 
 def estimate(graph: Graph, weights: Mapping[str, Array], profile: Profile, sparse: str = "auto") -> float:

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from secateur.errors import ModelError
 from secateur.frontends.onnx import OnnxSource
 from secateur.ir import Array
 from secateur.model import Model, replaced_weights, signature, source_of
 
 
-class RefusedError(Exception):
+class RefusedError(ModelError):
     """ONNX Runtime cannot load or run a model."""
 
 

@@ -1,23 +1,20 @@
 """Compares the engine with a reference, and finds the tensor at which they part."""
 
-import os
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from secateur import peer
 from secateur.engine import compile
-from secateur.errors import ModelError, OptionError, SecateurWarning
+from secateur.errors import OptionError, SecateurWarning
 from secateur.frontends.onnx import OnnxSource
 from secateur.frontends.source import Trace
 from secateur.ir import Array, Node, TensorType, ancestry
-from secateur.model import Loadable, Model, load, replaced_weights, signature, source_of, trace
+from secateur.model import Loadable, Model, load, signature, source_of, trace
 from secateur.ops import interpret
 
 TOLERANCE = 1e-3
@@ -50,10 +47,6 @@ class Verdict:
     node: str | None = None  #: the source node that makes it
 
 
-class _RefusedError(ModelError):
-    """ONNX Runtime cannot run the model."""
-
-
 def verify(
     source: Loadable,
     feeds: Mapping[str, Array],
@@ -74,11 +67,11 @@ def verify(
 
     reference, run = "the interpreter", partial(_interpreted, model, feeds)
     expected = None
-    if find_spec("onnxruntime") and isinstance(source_of(model), OnnxSource):
+    if peer.can_try(model):
         try:
             expected = _by_onnx_runtime(model, feeds, names)
             reference, run = "ONNX Runtime", partial(_by_onnx_runtime, model, feeds)
-        except _RefusedError as error:
+        except peer.RefusedError as error:
             warnings.warn(f"{error}; the interpreter takes its place", SecateurWarning, stacklevel=2)
     comparisons = tuple(compare(*sides, tolerance) for sides in zip(names, results, expected or run(names)))
     if (diverged := next((c for c in comparisons if not c.agrees), None)) is None:
@@ -162,22 +155,9 @@ def _interpreted(model: Model, feeds: Mapping[str, Array], outputs: Sequence[str
 
 def _by_onnx_runtime(model: Model, feeds: Mapping[str, Array], outputs: Sequence[str]) -> Sequence[Array]:
     """With its rewrites off where they can be, so that it computes what the file says."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source = source_of(model)
+    source, feeds = source_of(model), _needed(model, feeds, outputs)
     assert isinstance(source, OnnxSource)
     if any(node.op_type in _INTEGER_PRODUCTS for node in source.skeleton.graph.node):
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    with tempfile.TemporaryDirectory(prefix="secateur-") as folder:
-        path = Path(folder, "model.onnx")
-        source.save_part(path, replaced_weights(model), outputs)
-        try:
-            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-            return list(session.run(list(outputs), _needed(model, feeds, outputs)))
-        except Exception as error:  # Its errors have no other base in common.
-            raise _RefusedError(f"ONNX Runtime cannot run the model: {error}") from error
+        settings = {"session.x64quantprecision": "1"}
+        return peer.runner(model, feeds, outputs, level="ORT_ENABLE_EXTENDED", settings=settings)()
+    return peer.runner(model, feeds, outputs, level="ORT_DISABLE_ALL")()

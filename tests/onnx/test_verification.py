@@ -9,7 +9,6 @@ import pytest
 from onnx_graphs import build, normal
 
 import secateur
-from secateur import verification
 from secateur.cli import main
 from secateur.frontends.onnx.operators import OPERATORS
 from secateur.verification import compare, verify
@@ -48,7 +47,7 @@ def test_the_first_tensor_that_diverges_is_named(tmp_path, capsys):
 
 
 def test_without_onnx_runtime_the_interpreter_is_the_reference(monkeypatch):
-    monkeypatch.setattr(verification, "find_spec", lambda name: None)
+    monkeypatch.setattr("secateur.peer.find_spec", lambda name: None)
     verdict = verify(MODEL, FEEDS)
     assert (verdict.reference, verdict.first) == ("the interpreter", None)
 

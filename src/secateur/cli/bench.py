@@ -1,21 +1,34 @@
 """`secateur bench`."""
 
+from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from secateur.cli import options
 from secateur.cli.terminal import counted, print_json, printable, shape_text
-from secateur.errors import OptionError
+from secateur.errors import InputError, OptionError
 from secateur.runtime.timing import cpu_name, latencies
 
 
 def bench(
-    model: options.ModelFile,
+    model: Annotated[
+        Path | None,
+        Argument(metavar="MODEL", help="An ONNX or StableHLO file. --save-profile needs none.", readable=False),
+    ] = None,
     files: options.InputFiles = None,
     seconds: Annotated[float, Option("--seconds", metavar="S", help="How long to measure.")] = 2,
+    save_profile: Annotated[
+        Path | None,
+        Option("--save-profile", metavar="FILE", help="Describe this machine, for `prune --profile` on another."),
+    ] = None,
     preprocess: options.Preprocess = None,
+    fit: options.Fit = None,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bgr: options.Bgr = None,
     outputs: options.Outputs = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
@@ -27,17 +40,34 @@ def bench(
 
     from secateur.cli.feeds import gather_feeds
     from secateur.engine import compile
+    from secateur.runtime.profile import Profile
 
     if not 0 < seconds < np.inf:
         raise OptionError(f"--seconds must be positive and finite, not {seconds}")
+    preprocessing = options.parse_preprocess(preprocess, fit, scale, mean, std, bgr)
+    if save_profile:
+        _check_profile_path(save_profile)
+    if model is None:
+        if not save_profile:
+            raise OptionError("give a MODEL to measure, or --save-profile FILE to describe this machine")
+        profile = Profile.host(threads)
+        profile.write(save_profile)
+        if json:
+            print_json({"threads": profile.threads, "cpu": profile.cpu})
+        else:
+            print(f"saved {printable(str(save_profile))}: {profile.cpu}, {counted(profile.threads, 'thread')}")
+        return
+
     began = perf_counter()
     engine = compile(model, outputs=options.parse_outputs(outputs), threads=threads, sparse=sparse.value)
-    feeds = gather_feeds(engine.inputs, files, shape, preprocess, invent=True)
+    feeds = gather_feeds(engine.inputs, files, shape, preprocessing, invent=True)
     engine.run(feeds)
     first_result = perf_counter() - began
     (times,) = latencies([lambda: engine.run(feeds)], seconds)
     fastest, median, slow = (1e3 * np.quantile(times, [0, 0.5, 0.9])).tolist()
     kernels, sparse_kernels = len(engine.kernels), sum(kernel.sparse for kernel in engine.kernels)
+    if save_profile:
+        Profile.host(engine.threads).write(save_profile)
 
     if json:
         print_json(
@@ -59,3 +89,17 @@ def bench(
     print(f"kernels       {kernels}, of which {sparse_kernels} sparse")
     print(f"inputs        {shapes}")
     print(f"machine       {cpu_name()}, {counted(engine.threads, 'thread')}")
+    if save_profile:
+        print(f"profile       saved as {printable(str(save_profile))}")
+
+
+def _check_profile_path(path: Path) -> None:
+    """`bench --save-profile model.onnx` is an easy slip, and must not cost anyone a model."""
+    from secateur.runtime.profile import Profile
+
+    options.check_destination(path)
+    if path.exists() and path.stat().st_size and path.suffix.lower() != ".json":
+        try:
+            Profile.read(path)
+        except InputError as error:
+            raise OptionError(f"--save-profile would overwrite {path}, which is not a profile") from error

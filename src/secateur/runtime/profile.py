@@ -27,9 +27,9 @@ LARGEST_FILE = 1 << 20
 BOUNDS: Mapping[str, tuple[float, float]] = {
     "threads": (1, MOST_THREADS),
     "vector_bits": (128, 2048),
-    "vector_registers": (16, 256),
+    "vector_registers": (16, 64),
     "l1_bytes": (1 << 12, 1 << 26),
-    "l2_bytes": (1 << 14, 1 << 32),
+    "l2_bytes": (1 << 15, 1 << 32),
     "l3_bytes": (1 << 14, 1 << 38),
     "peak_gflops": (1e-3, 1e5),
     "l1_gb_per_s": (1e-3, 1e5),
@@ -121,9 +121,8 @@ def _parse(fields: Mapping[str, object]) -> Profile:
 
 def _number(fields: Mapping[str, object], name: str, least: float, most: float) -> float:
     value, whole = _field(fields, name), isinstance(least, int)
-    if isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= most:  # noqa: SIM102
-        if not whole or value == int(value):
-            return value
+    if isinstance(value, int | float) and value is not True and least <= value <= most and not (whole and value % 1):
+        return value
     raise ValueError(f"{name!r} must be a {'whole ' * whole}number from {least} to {most}, not {value!r:.40}")
 
 

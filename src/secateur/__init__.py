@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from secateur.engine import Engine, compile
     from secateur.gradients import vjp
     from secateur.model import Model, load
-    from secateur.pruning import permute, prune, search_permutation
+    from secateur.pruning import finetune, permute, prune, search_permutation
     from secateur.report.page import save_report
     from secateur.samples import Preprocess
     from secateur.session import (
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Engine", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "Model", "Preprocess", "RunOptions",
-    "SecateurError", "SecateurWarning", "SessionOptions", "compile", "get_available_providers", "get_device", "load",
-    "permute", "prune", "save_report", "search_permutation", "vjp",
+    "SecateurError", "SecateurWarning", "SessionOptions", "compile", "finetune", "get_available_providers",
+    "get_device", "load", "permute", "prune", "save_report", "search_permutation", "vjp",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import secateur` and `secateur --help` are instant.
@@ -34,7 +34,7 @@ _MODULES = {
     "engine": "Engine compile",
     "gradients": "vjp",
     "model": "Model load",
-    "pruning": "permute prune search_permutation",
+    "pruning": "finetune permute prune search_permutation",
     "samples": "Preprocess",
     "report.page": "save_report",
     "session": "InferenceSession SessionOptions RunOptions ExecutionMode GraphOptimizationLevel "

@@ -1,7 +1,8 @@
 """Makes zeros in a model's weights, and refits the rest so that it keeps its answers."""
 
+from secateur.pruning.distillation import finetune
 from secateur.pruning.driver import permute, prune
 from secateur.pruning.report import LayerReport, Report
 from secateur.pruning.search import search_permutation
 
-__all__ = ["LayerReport", "Report", "permute", "prune", "search_permutation"]
+__all__ = ["LayerReport", "Report", "finetune", "permute", "prune", "search_permutation"]

@@ -57,17 +57,22 @@ class Executable:
         """New arrays, from one native call. An input is copied first only if it is not row-major and aligned."""
         return self._launch(inputs, None)
 
+    def run_into(self, inputs: Sequence[Array], outputs: list[Array]) -> list[Array]:
+        """Overwrites the results of an earlier run, which spares their page faults. None may be among the inputs."""
+        assert [TensorType.of(array) for array in outputs] == [buffer.type for buffer in self.plan.outputs]
+        return self._launch(inputs, None, outputs)
+
     def time(self, inputs: Sequence[Array]) -> Array:
         """The seconds that each step takes in one run."""
         stamps = np.zeros((len(self._table.steps) + 1, 2), I64)
         self._launch(inputs, stamps.ctypes.data)
         return np.bincount(self._table.steps, np.diff(stamps, axis=0) @ [1, 1e-9], len(self.summaries))
 
-    def _launch(self, inputs: Sequence[Array], stamps: int | None) -> list[Array]:
+    def _launch(self, inputs: Sequence[Array], stamps: int | None, outputs: list[Array] | None = None) -> list[Array]:
         if [TensorType.of(array) for array in inputs] != [buffer.type for buffer in self.plan.inputs]:
             raise CompilerError("a plan was run on inputs that it was not made for")
         arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in inputs]
-        outputs = [np.empty(buffer.type.shape, buffer.type.dtype) for buffer in self.plan.outputs]
+        outputs = outputs or [np.empty(buffer.type.shape, buffer.type.dtype) for buffer in self.plan.outputs]
         pool, call = workers(self.threads), self._call()
         for number, array in enumerate((*arrays, *outputs)):
             call.buffers[number] = array.ctypes.data

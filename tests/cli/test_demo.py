@@ -6,10 +6,13 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from onnx import numpy_helper
+from report import examples
 from safetensors.numpy import save_file
 
 import secateur
+from secateur import pruning
 from secateur.cli import demo
+from secateur.model import with_report
 from secateur.zoo import resnet
 
 
@@ -20,17 +23,41 @@ def miniature(monkeypatch):
     monkeypatch.setattr(demo, "TIMING_SECONDS", 0.01)
 
 
-def test_the_demo_compares_answers_and_gives_none_for_speed_only(cli, monkeypatch):
+@pytest.fixture
+def hub(cli, monkeypatch):
     weights = resnet.resnet("resnet18", resnet.seeded()).graph.initializer
     save_file({tensor.name: numpy_helper.to_array(tensor) for tensor in weights}, "model.safetensors")
     Path("config.json").write_text(json.dumps({"id2label": {n: f"class {n}, alias" for n in range(1000)}}))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, name: name)
 
+
+def test_the_demo_compares_answers_and_gives_none_for_speed_only(cli, hub):
     result = cli("demo --sparsity 0.25 --json -o pruned.onnx").json
     dense, pruned, fastest = result["results"]
     assert result["trained"] and [row["sparsity"] for row in result["results"]] == [0, 0.25, 0.9]
     assert dense["answers"][0]["class"] == pruned["answers"][0]["class"] and fastest["answers"] is None
     assert (secateur.load("pruned.onnx").weights["layer1.0.conv1.weight"] == 0).mean() == 0.25
+
+
+def test_by_default_it_asks_for_a_speed_and_says_what_its_held_out_runs_are(cli, hub, monkeypatch):
+    asked = []
+
+    def prune(model, **keywords):
+        asked.append(keywords)
+        return with_report(model, examples.full())
+
+    monkeypatch.setattr(pruning, "prune", prune)
+    outcome = cli("demo --report out.html")
+    assert (asked[0]["speedup"], asked[0]["sparsity"], asked[0]["finetune"]) == (1.3, None, False)
+    for text in outcome.out, Path("out.html").read_text("utf-8"):
+        assert "1.52x" in text and "the same dozen photographs" in text
+    assert "62%" in outcome.out and "cat" in outcome.out
+
+
+@pytest.mark.parametrize("flags", ["--speedup 1", "--speedup nan", "--speedup 2 --sparsity 0.5", "-o a --report a"])
+def test_a_wrong_call_downloads_nothing(cli, monkeypatch, flags):
+    monkeypatch.delattr(demo, "_fetch")
+    assert cli(f"demo {flags}").status == 2
 
 
 def test_offline_it_says_so_and_times_seeded_weights(cli, monkeypatch):

@@ -21,6 +21,7 @@ CURVE = (
     Point(1.0, 1.0, 0.0, False),
     *(Point(1 + n / 10, 1 - 0.0035 * n**2, 0.04 * n, True) for n in range(1, 10)),
     Point(1.43, 0.953, 0.15, False),
+    Point(1.52, 60 / 64, 0.183, False),
 )
 BARE = Report("unstructured", 0.0, ())
 

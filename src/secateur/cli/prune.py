@@ -1,6 +1,7 @@
 """`secateur prune`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +9,25 @@ from typing import Annotated
 from typer import Option
 
 from secateur.cli import options
-from secateur.cli.terminal import print_json, print_table, printable, progress_bar
+from secateur.cli.progress import interruptible, progress_bar, uninterrupted
+from secateur.cli.results import PageFile, check_page, write_page
+from secateur.cli.terminal import print_json, print_lines
 from secateur.errors import OptionError
+
+CHOSEN_BY_THEM = "--max-drop chose this model by those same runs, so expect a little less agreement on new ones."
 
 
 def prune(
     model: options.ModelFile,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to save the pruned model.")],
+    speedup: Annotated[
+        float | None,
+        Option("--speedup", metavar="1.5", help="Be this much faster than the dense model in secateur's own engine."),
+    ] = None,
+    max_drop: Annotated[
+        str | None,
+        Option("--max-drop", metavar="5%", help="Be as fast as possible, and lose at most this much agreement."),
+    ] = None,
     sparsity: Annotated[
         list[str] | None,
         Option(
@@ -41,60 +54,87 @@ def prune(
         Option("--calibration", metavar="PATH", help="Samples to refit on: a folder of images, a .npy or a .npz."),
     ] = None,
     preprocess: options.Preprocess = None,
+    fit: options.Fit = None,
+    scale: options.Scale = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bgr: options.Bgr = None,
+    labels: options.Labels = None,
+    finetune: Annotated[
+        float | None,
+        Option("--finetune", metavar="SECONDS", help="Finetune for this long. By default, only where it pays."),
+    ] = None,
+    no_finetune: Annotated[bool, Option("--no-finetune", help="Only refit.")] = False,
+    profile: Annotated[
+        Path | None,
+        Option("--profile", metavar="FILE", help="Prune for the machine on which `bench --save-profile` wrote this."),
+    ] = None,
+    workdir: Annotated[
+        Path | None,
+        Option("--workdir", metavar="FOLDER", help="For finished layers, and for activations that memory cannot hold."),
+    ] = None,
+    report: PageFile = None,
     outputs: options.Outputs = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
     seed: Annotated[int, Option("--seed", min=0, metavar="N", help="Seeds every random choice.")] = 0,
     json: options.Json = False,
 ) -> None:
-    """Zero some of a model's weights, and refit the rest."""
+    """Prune a model to a speed, an accuracy or a sparsity, and refit what is left."""
     from secateur import pruning
     from secateur.model import load, signature
+    from secateur.report.summary import layer_lines, summary_lines
 
-    fractions, cut = _parse_sparsity(sparsity or ()), options.parse_outputs(outputs)
+    fractions, drop, cut = _parse_sparsity(sparsity or ()), _parse_drop(max_drop), options.parse_outputs(outputs)
+    preprocessing = options.parse_preprocess(preprocess, fit, scale, mean, std, bgr)
+    if no_finetune and finetune is not None:
+        raise OptionError("give --finetune or --no-finetune, not both")
     options.check_destination(output)
+    files = {"model": model, "output": output, "calibration": calibration, "labels": labels, "profile": profile}
+    check_page(report, files | {"workdir": workdir})
     dense = load(model)
     shapes = options.parse_shapes(shape, [info.name for info in signature(dense, cut)[0]])
-    with progress_bar() as progress:
+    with interruptible(resumes=calibration is not None), progress_bar() as progress:
         pruned = pruning.prune(
             dense,
             sparsity=fractions,
+            speedup=speedup,
+            max_drop=drop,
             pattern=pattern,
             include=include or None,
             exclude=exclude,
             permute=permute,
             calibration=calibration,
-            preprocess=preprocess,
+            preprocess=preprocessing,
+            labels=labels,
+            finetune=False if no_finetune else finetune,
+            profile=profile,
+            workdir=workdir,
             shapes=shapes,
             outputs=cut,
             threads=threads,
             seed=seed,
             progress=progress,
         )
-    pruned.save(output)
+    with uninterrupted():
+        pruned.save(output)
 
-    report = pruned.report
-    assert isinstance(report, pruning.Report)
+    caveats = [] if drop is None else [CHOSEN_BY_THEM]
     if json:
-        print_json(asdict(report))
-        return
-    rows = [
-        [
-            f"{layer.size:,}",
-            f"{layer.sparsity:.0%}",
-            "" if layer.error is None else f"{layer.error:.1%}",
-            layer.name + (f" (left as it was: {layer.reason})" if layer.reason else ""),
-        ]
-        for layer in report.layers
-    ]
-    print_table([">weights", ">zeros", ">error", "layer"], rows)
-    print()
-    if report.permutation:
-        for outcome in report.permutation.layers:
-            if outcome.pinned_by:
-                print(printable(f"{outcome.name}: channels pinned by {', '.join(outcome.pinned_by)}"))
-        print(report.permutation)
-    print(f"{output}: {report}")
+        print_json(asdict(pruned.report))
+    else:
+        print_lines([*layer_lines(pruned.report), *summary_lines(pruned.report, str(output), caveats)])
+    if report:
+        write_page(report, pruned.report, output.name, output, caveats)
+
+
+def _parse_drop(argument: str | None) -> float | None:
+    if argument is None:
+        return None
+    with suppress(ValueError):
+        if 0 <= (drop := float(argument[:-1]) / 100 if argument.endswith("%") else float(argument)) < 1:
+            return drop
+    raise OptionError(f"--max-drop takes a share of the answers, as in 0.05 or 5%, not {argument!r}")
 
 
 def _parse_sparsity(arguments: Sequence[str]) -> float | dict[str, float] | None:

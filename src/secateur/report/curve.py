@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import ceil, floor, isfinite, log10
 
@@ -32,20 +32,25 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
-    points: Sequence[Point]  #: in order of speed
+    points: Sequence[Point]  #: the others, in order of speed
     result: Point | None  #: the model that the report is about
     runs: int
     target: float | None
-    speed_title: str
+    estimated: bool  #: every speed, even of the models that were run
 
     @staticmethod
     def of(report: Report) -> Chart | None:
         speed, fidelity = report.speed, report.fidelity
         points = sorted(filter(_is_finite, report.curve), key=lambda point: point.speedup)
         result = Point(speed.speedup, fidelity.agreement, fidelity.error, False) if speed and fidelity else None
-        title = "estimated speed-up" if speed and speed.estimated else "speed-up"
+        result = result if result and _is_finite(result) else None
+        others = [point for point in points if replace(point, estimated=False) != result]  # The curve may hold it too.
         runs, target = fidelity.runs if fidelity else 0, speed.target if speed else None
-        return Chart(points, result if result and _is_finite(result) else None, runs, target, title) if points else None
+        return Chart(others, result, runs, target, bool(speed and speed.estimated)) if points else None
+
+    @property
+    def speed_title(self) -> str:
+        return "estimated speed-up" if self.estimated else "speed-up"
 
     @property
     def all_points(self) -> list[Point]:
@@ -113,7 +118,9 @@ class Chart:
         return "result" if point is self.result else "estimated" if point.estimated else "measured"
 
     def _meaning(self, point: Point) -> str:
-        return "this model" if point is self.result else "estimated" if point.estimated else "run and compared"
+        if point is self.result:
+            return "this model, at its estimated speed" if self.estimated else "this model"
+        return "estimated" if point.estimated else "measured"
 
     def _legend(self) -> Iterator[Markup]:
         points = sorted(self.all_points, key=lambda point: (point.estimated, point is not self.result))

@@ -4,9 +4,9 @@ import pytest
 from secateur.ir import F32, TensorType
 from secateur.ops import Input, Weight, build, evaluate
 from secateur.pruning.layers import Product
-from secateur.pruning.moments import accumulate, sample_patches
+from secateur.pruning.moments import accumulate, collect, sample_patches
 from secateur.pruning.patterns import parse_pattern
-from secateur.pruning.solver import RIDGE, fit
+from secateur.pruning.solver import RIDGE, Problem
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -30,7 +30,7 @@ def test_a_convolution_is_its_matrix_times_its_patches(seed):
         groups=groups,
     )
     product, (y,) = Product(node, is_last=False), evaluate([node], weights, {data: x})
-    chunks = list(sample_patches(product, [(x, y)], 3000, rng))
+    chunks = list(sample_patches(product, [(x, y)], [3000], rng))
     assert sum(patches.shape[-1] for patches, _ in chunks) == min(3000, y.size // y.shape[1])
     for patches, targets in chunks:
         np.testing.assert_allclose(product.read(weights).reshape(groups, 2, -1) @ patches, targets, atol=1e-4)
@@ -41,30 +41,30 @@ def test_moments_survive_large_and_drifting_means():
     chunks = [np.float32(rng.normal(1000 + n, 1, (1, 5, size))) for n, size in enumerate([300, 7, 500])]
     expected = np.cov(np.concatenate(chunks, -1)[0], bias=True)
     moments = accumulate(((x.copy(), x[:, :2].copy()) for x in chunks), centred=True)
-    np.testing.assert_allclose(moments.xx[0], expected, atol=2e-3)
+    np.testing.assert_allclose(moments.xx.matrix[0], expected, atol=2e-3)
     np.testing.assert_allclose(moments.yx[0], expected[:2], atol=2e-3)
     np.testing.assert_allclose(moments.yy[0], expected.diagonal()[:2], atol=2e-3)
 
 
-@pytest.fixture
-def problem():
+@pytest.fixture(params=[accumulate, collect])
+def problem(request):
     rng = np.random.default_rng(0)
     x = (np.eye(32) + rng.normal(0, 0.2, (32, 32))) @ rng.normal(1, 1, (32, 2000))
     x *= rng.uniform(0.2, 5, (32, 1))
     old = rng.standard_normal((8, 32))
-    moments = accumulate([(np.float32(x[None]), np.float32(old @ x)[None])], centred=True)
 
-    def solve(importance=1.0):
+    def solve(importance=1.0, restore=False):
+        moments = request.param([(np.float32(x[None]), np.float32(old @ x)[None])], centred=True)
         pattern, importance = parse_pattern("unstructured", 0.6), np.ones((1, 8), np.float32) * importance
-        result = fit(old.reshape(1, 8, 32, 1), moments, pattern, importance)
-        return result.matrix.reshape(8, 32), result.shift.reshape(8, 1), result.error
+        result = Problem(old.reshape(1, 8, 32, 1), moments, importance, restore).solve(pattern)
+        return result.matrix.reshape(8, 32), result.shift.reshape(8, 1), result.misses[0]
 
     return x, old, solve
 
 
 def test_the_kept_weights_solve_the_ridge_regression(problem):
     x, old, solve = problem
-    new, shift, error = solve()
+    new, shift, misses = solve()
     gram = np.cov(x, bias=True)
     gram += RIDGE * np.diag(gram.diagonal())
     for before, after in zip(old, new):
@@ -73,7 +73,14 @@ def test_the_kept_weights_solve_the_ridge_regression(problem):
         np.testing.assert_allclose(after[kept], exact, atol=0.02)
     residual = new @ x + shift - old @ x
     np.testing.assert_allclose(residual.mean(1), 0, atol=1e-3)
-    assert error == pytest.approx(np.sqrt(residual.var(1).sum() / (old @ x).var(1).sum()), rel=1e-2)
+    np.testing.assert_allclose(misses, residual.var(1), rtol=1e-2)
+
+
+def test_a_restored_filter_has_its_targets_spread(problem):
+    x, old, solve = problem
+    new, shift, misses = solve(restore=True)
+    np.testing.assert_allclose((new @ x).std(1), (old @ x).std(1), rtol=1e-3)
+    np.testing.assert_allclose(np.square(new @ x + shift - old @ x).mean(1), misses, rtol=1e-2)
 
 
 def test_an_important_filter_keeps_more_weights(problem):
@@ -88,5 +95,5 @@ def test_an_input_that_barely_varies_is_not_amplified():
     x[0] = 1e-3 * x[1:].sum(0)
     old = rng.standard_normal((4, 16))
     moments = accumulate([(np.float32(x[None]), np.float32(old @ x)[None])], centred=True)
-    result = fit(old.reshape(1, 4, 16, 1), moments, parse_pattern("2:4", None), np.ones((1, 4), np.float32))
+    result = Problem(old.reshape(1, 4, 16, 1), moments, np.ones((1, 4)), True).solve(parse_pattern("2:4", None))
     assert np.abs(result.matrix).max() < 3 * np.abs(old).max()

@@ -11,6 +11,8 @@ from pruning.networks import Net, by_magnitude, changed, miss, oracle, residual_
 import secateur
 from secateur.pruning import activations, series
 
+pytestmark = pytest.mark.filterwarnings("ignore:too few calibration samples")
+
 SHAPE = (1, 16, 6, 5)
 
 

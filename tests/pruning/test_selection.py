@@ -84,14 +84,13 @@ def test_progress_rises_from_nothing_to_everything():
     secateur.prune(residual_net(), sparsity=0.5, calibration=samples(4, 3, 8, 8), progress=lambda *c: calls.append(c))
     fractions, steps = zip(*calls)
     assert list(fractions) == sorted(fractions) and (fractions[0], fractions[-1]) == (0, 1)
-    assert steps[1:-1] == ("refitting first", "refitting projection", "refitting second")
+    assert [step.split()[1] for step in steps if step.startswith("refitting")] == ["first", "projection", "second"]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, "needs a sparsity"),
-        ({"speedup": 1.5}, "not supported yet"),
         ({"sparsity": "0.5"}, "is a number"),
         ({"sparsity": {}}, "names no layer"),
         ({"sparsity": {"frist": 0.5}}, "no layer 'frist'; the nearest are 'first'"),

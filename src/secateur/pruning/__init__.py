@@ -1,7 +1,8 @@
 """Makes zeros in a model's weights, and refits the rest so that it keeps its answers."""
 
 from secateur.pruning.distillation import finetune
-from secateur.pruning.driver import permute, prune
+from secateur.pruning.driver import prune
+from secateur.pruning.permutation import permute
 from secateur.pruning.report import LayerReport, Report
 from secateur.pruning.search import search_permutation
 

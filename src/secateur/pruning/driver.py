@@ -1,178 +1,135 @@
-"""`prune` and `permute`: trace the model, choose layers, give them new weights, and say what was done."""
+"""`prune`: trace the model, choose layers, give them new weights, and say what was done."""
 
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from secrets import token_hex
 
-import numpy as np
-
-from secateur.errors import OptionError, SecateurWarning
-from secateur.ir import Array
+from secateur.errors import SecateurWarning
 from secateur.model import Loadable, Model, with_report
 from secateur.pruning.annealing import Budget
-from secateur.pruning.calibration import Calibration
-from secateur.pruning.layers import Layer, Locked, Product, find_layers
+from secateur.pruning.budget.menu import sparsest
+from secateur.pruning.calibration import Calibration, Labels, Preprocessing
+from secateur.pruning.goal import Goal, Metric
+from secateur.pruning.job import Job
+from secateur.pruning.journal import journal_of, working_folder
+from secateur.pruning.layers import Product, find_layers
 from secateur.pruning.narrowing import settle_channels
-from secateur.pruning.patterns import Masker, Tiled, minds_order, parse_tiled
+from secateur.pruning.patterns import Blocks, Masker, Tiled, minds_order
 from secateur.pruning.permutation import reorder
-from secateur.pruning.refit import Refit
-from secateur.pruning.report import LayerPermutation, LayerReport, PermutationReport, Report
+from secateur.pruning.progress import Progress, silent
+from secateur.pruning.report import PermutationReport
 from secateur.pruning.selection import Names, Scope, Selection, parse_request, require_integer, select
-from secateur.pruning.subject import examine
+from secateur.pruning.subject import Subject, examine
+from secateur.runtime.profile import Profile
 
-Progress = Callable[[float, str], object]
+#: Blocks are ordered as for this sparsity, when a budget has yet to choose theirs.
+LIKELY = 0.6
 
 
 def prune(
     model: Loadable,
     *,
     sparsity: float | Mapping[str, float] | None = None,
-    speedup: None = None,
+    speedup: float | None = None,
+    max_drop: float | None = None,
+    metric: Metric | None = None,
     pattern: str | Masker = "unstructured",
     include: Names = None,
     exclude: Names = None,
     permute: bool = True,
     calibration: Calibration | None = None,
-    preprocess: str | None = None,
+    preprocess: Preprocessing | None = None,
+    labels: Labels | None = None,
+    finetune: float | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     threads: int | None = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Model:
-    """A new model with zeros in its weights. Its `report` says what happened to each layer.
+    """A new model with zeros in its weights. Its `report` says what was done, and how fast and how right it is.
+
+    Give one of `speedup`, `max_drop` and `sparsity`; an N:M pattern needs none. After an interruption, the same call
+    goes on from the layers that were finished.
 
     Args:
         sparsity: The fraction of zeros in each layer, or a mapping from the names of just those
-            layers (or of their weights) that are to be pruned. N:M patterns need none.
-        speedup: Reserved. It must be None.
+            layers (or of their weights) that are to be pruned.
+        speedup: Do the least harm that makes it so many times as fast as on secateur's dense kernels.
+        max_drop: Make it as fast as it can be while no more than this share of its answers change, or
+            while `metric` falls by no more than this.
+        metric: A function from an Engine to a score, where higher is better. The report has it before and after.
         pattern: "unstructured", N:M such as "2:4", "2:4-transposable", blocks of output by input channels such
             as "block4x1", "channel", or a function from scores [groups, filters, depth, taps] to a mask of what stays.
         include: Names or globs of the only layers (or weights) to prune. An exact name overrides the defaults.
         exclude: Names or globs of layers to leave dense.
         permute: Whether to reorder channels first, for the patterns that gain by it: N:M and blocks.
-        calibration: Unlabelled samples, on which the remaining weights are refitted: an array, a mapping
-            of arrays by input name, an iterable of batches, a .npy or .npz file, or a folder of images.
-            Without it the smallest weights are dropped, and accuracy suffers.
-        preprocess: How to crop and scale a folder's images: "imagenet".
+        calibration: Samples, on which the remaining weights are refitted: an array, a mapping of arrays by input
+            name, an iterable of batches, a .npy or .npz file, or a folder of images. One in eight is held out
+            to judge the result. Without it the smallest weights are dropped, and accuracy suffers.
+        preprocess: How to crop and scale a folder's images: a preset such as "imagenet", a Preprocess or a function.
+        labels: The samples' classes, if they are known.
+        finetune: Seconds to spend on distillation after the refit, or False. By default it runs where it pays.
+        profile: A file from `secateur bench --save-profile`, to prune for that machine. Speeds are then estimates.
+        workdir: A folder for finished layers, and for the activations that memory cannot hold.
         shapes: The inputs' shapes in one run, where neither the model nor the calibration fixes them.
         outputs: Cut the model at these tensors. What follows them is not pruned, and `save` keeps it.
-        threads: For running the samples through the model. NumPy's BLAS keeps its own setting.
-        seed: Seeds the permutation and the sampling of patches.
+        threads: For running and timing the model. NumPy's BLAS keeps its own setting.
+        seed: Seeds every random choice.
         progress: Called with the fraction of the work that is done, and a description of the next step.
     """
-    if speedup is not None:
-        raise OptionError("pruning to a speed-up is not supported yet: give a sparsity, or an N:M pattern")
+    goal, progress = Goal(speedup, max_drop, metric, finetune), progress or silent
+    goal.check(has_sparsity=sparsity is not None, has_calibration=calibration is not None)
     require_integer("seed", seed, least=0)
     require_integer("threads", 1 if threads is None else threads, least=1)
-    request, progress = parse_request(pattern, sparsity), progress or (lambda *_: None)
+    request = sparsest(pattern) if goal.budgeted else parse_request(pattern, sparsity)
     title = pattern if isinstance(pattern, str) else getattr(pattern, "__name__", "custom")
+    machine, folder = None if profile is None else Profile.read(profile), working_folder(workdir)
 
     if calibration is not None:
         progress(0.0, "reading the calibration")
-    subject = examine(model, calibration, preprocess, shapes, outputs)
+    subject = examine(model, calibration, preprocess, shapes, outputs, labels=labels, workdir=folder, hold_out=True)
     layers = find_layers(subject.trace, subject.model.weights)
     selection = select(layers, request, Scope.of(layers, include, exclude), subject.model.weights)
     selection = settle_channels(subject, selection, threads)
 
     permutation = None
-    tiled: dict[Product, Tiled] = {x: p for x, p in selection.patterns.items() if minds_order(p)}
-    if permute and tiled:
+    if permute and (tiled := _tiled(selection, goal)):
         progress(0.0, "permuting channels")
         moved, outcomes = reorder(subject, layers, tiled, Budget(), threads, seed)
         subject, permutation = subject.with_weights(moved), PermutationReport(title, tuple(outcomes.values()))
         layers = find_layers(subject.trace, subject.model.weights)  # their chains hold scales, which have moved
         selection = selection.transferred(layers)
 
-    dense = subject.model
-    changes: dict[str, Array] = {}
-    errors: dict[Layer | Locked, float] = {}
-    if not selection.patterns:
+    if not selection.patterns and speedup is None:
         reasons = "; ".join(dict.fromkeys(selection.reasons.values())) or "the model has no layers with weights"
         warnings.warn(f"no layer was pruned ({reasons})", SecateurWarning, stacklevel=2)
-    elif subject.samples is None:
+    elif subject.samples is None and selection.patterns:
         message = "without calibration data the smallest weights are dropped with no refit, so accuracy will suffer"
         warnings.warn(message, SecateurWarning, stacklevel=2)
-        for layer, wanted in selection.patterns.items():
-            changes |= layer.masked(dense.weights, wanted.keep(np.abs(layer.read(dense.weights))))
-    else:
-        refit = Refit(subject.trace.graph, dense.weights, [*selection.patterns], subject.samples.inputs, threads, seed)
-        efforts = [refit.effort(layer) for layer in refit.order]
-        for number, layer in enumerate(refit.order):
-            progress(sum(efforts[:number]) / sum(efforts), f"refitting {layer.name}")
-            errors[layer] = refit.prune(layer, selection.patterns[layer])
-        changes = refit.changes
 
-    pruned = dense.with_weights(changes)
+    # A function of the user's may do otherwise next time, so no later job takes up what it began.
+    request_text = [token_hex() if callable(pattern) else pattern, speedup, threads, machine, seed]
+    with journal_of(chain(request_text, _contents(subject, selection)), folder) as journal:
+        changes, report = Job(subject, layers, selection, goal, machine, journal, threads, seed).run(title, progress)
     progress(1.0, "done")
-    report = _report(title, layers, selection, errors, pruned.weights)
-    return with_report(pruned, replace(report, permutation=permutation))
+    return with_report(subject.model.with_weights(changes), replace(report, permutation=permutation))
 
 
-def permute(
-    model: Loadable,
-    *,
-    pattern: str = "2:4",
-    sparsity: float | None = None,
-    include: Names = None,
-    exclude: Names = None,
-    calibration: Calibration | None = None,
-    preprocess: str | None = None,
-    seconds: float | None = None,
-    steps: int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    outputs: Sequence[str] | None = None,
-    threads: int | None = None,
-    seed: int = 0,
-) -> Model:
-    """A new model that computes the same, with its channels in an order that loses less to the pattern.
-
-    It makes no zeros. Its `report` says what each layer gained, and which nodes pinned its channels.
-
-    Args:
-        pattern: N:M such as "2:4", its transposable forms, or blocks such as "block4x1".
-        sparsity: The fraction of blocks that will go. By default, half.
-        include: Names or globs of the only layers to search for. Others still move with their channels.
-        exclude: Names or globs of layers not to search for.
-        calibration: Samples, as for `prune`. With them weights count by saliency, and otherwise by magnitude.
-        seconds: A time limit for the search. Without one, the result depends only on `seed` and `steps`.
-        steps: How many swaps to try in all. By default, up to 4,096 for each channel.
-
-    The other keywords are those of `prune`.
-    """
-    wanted, budget = parse_tiled(pattern, sparsity), Budget(seconds, steps)
-    require_integer("seed", seed, least=0)
-    require_integer("threads", 1 if threads is None else threads, least=1)
-    subject = examine(model, calibration, preprocess, shapes, outputs)
-    weights = subject.model.weights
-    layers = find_layers(subject.trace, weights)
-    scope = Scope.of(layers, include, exclude)
-
-    reasons = {x: scope.omission(x) or wanted.obstacle(x.shape) or _futility(x, wanted, weights) for x in layers}
-    changes, outcomes = reorder(subject, layers, {x: wanted for x in layers if not reasons[x]}, budget, threads, seed)
-    rows = tuple(outcomes.get(x) or LayerPermutation(x.name, None, None, 0, (), reasons[x]) for x in layers)
-    return with_report(subject.model.with_weights(changes), PermutationReport(pattern, rows))
+def _tiled(selection: Selection, goal: Goal) -> dict[Product, Tiled]:
+    """The layers for which the order of channels matters."""
+    return {
+        layer: replace(pattern, sparsity=LIKELY) if goal.budgeted and isinstance(pattern, Blocks) else pattern
+        for layer, pattern in selection.patterns.items()
+        if minds_order(pattern)
+    }
 
 
-def _futility(layer: Product, pattern: Tiled, weights: Mapping[str, Array]) -> str | None:
-    if layer.is_stacked:
-        return "its weight differs along the batch"
-    if not np.isfinite(weight := layer.read(weights)).all():
-        return "its weight is not finite"
-    return "it already has the zeros" if pattern.conforms(weight) else None
-
-
-def _report(
-    pattern: str,
-    layers: Sequence[Layer | Locked],
-    selection: Selection,
-    errors: Mapping[Layer | Locked, float],
-    weights: Mapping[str, Array],
-) -> Report:
-    rows = []
-    for layer in layers:
-        zeros = layer.read(weights) == 0
-        reason = selection.reasons.get(layer)
-        rows.append(LayerReport(layer.name, zeros.size, float(zeros.mean()), errors.get(layer), reason))
-    total = sum(row.size for row in rows)
-    return Report(pattern, sum(row.sparsity * row.size for row in rows) / (total or 1), tuple(rows))
+def _contents(subject: Subject, selection: Selection) -> Iterator[object]:
+    yield from (layer.source.weight for layer in selection.patterns)
+    yield from subject.contents() if subject.samples else [token_hex()]

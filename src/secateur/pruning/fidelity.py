@@ -14,14 +14,13 @@ from operator import mul
 import numpy as np
 
 from secateur.channels.ports import axis_map
-from secateur.errors import InputError
 from secateur.ir import Array, Graph, Node
 from secateur.ir.axes import RESULT
 from secateur.ops import Reshape
 from secateur.pruning.report import Fidelity
 
-#: A channel that barely varies on the samples is measured against this share of its output's median spread.
-LEAST_SPREAD = 0.25
+#: The least unit of a channel that is always 0, as a share of its output's median spread; and of any, of its mean.
+IDLE, STEADY = 0.25, 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,28 @@ class Gauge:
     def channels(self) -> int:
         return self.spread.size
 
+    @staticmethod
+    def observe(y: Array, axis: int | None) -> list[Array]:
+        """For each channel in one run: its mean and variance, and how much of it is 0, and outside 0 to 1."""
+        y, others = np.nan_to_num(y, posinf=0, neginf=0), tuple(a for a in range(y.ndim) if a != axis)
+        shares = (np.mean(x, others, keepdims=True) for x in (y == 0, (y < 0) | (y > 1)))
+        return [y.mean(others, np.float64, keepdims=True), y.var(others, np.float64, keepdims=True), *shares]
+
+    @staticmethod
+    def of(observations: Sequence[Sequence[Array]], axis: int | None) -> Gauge:
+        """A class that no sample showed has next to no spread, and would swamp the others once it is met.
+
+        So probabilities get at least their common spread, and so does a channel that a ReLU keeps shut.
+        """
+        means, variances, zeros, outside = np.moveaxis(np.array(observations), 1, 0)
+        mean, spread = means.mean(0), np.sqrt(variances.mean(0) + means.var(0))
+        probabilities = ~outside.any(0)
+        common = probabilities * np.mean(spread, where=probabilities) if probabilities.any() else 0
+        for floor in common, IDLE * zeros.mean(0) * np.median(spread), STEADY * np.abs(mean):
+            spread = np.maximum(spread, floor)
+        spread = np.where(spread > 1e-30, spread, spread.max() if spread.max() > 1e-30 else 1)
+        return Gauge(axis, np.asarray(mean, np.float32), np.asarray(spread, np.float32))
+
 
 @dataclass(frozen=True)
 class Yardstick:
@@ -46,21 +67,11 @@ class Yardstick:
         """From the dense model's outputs in some runs."""
         axes = _channel_axes(graph)
         real = {n: axes.get(y) for n, y in enumerate(graph.outputs) if y.dtype.kind == "f" and y.type.size}
-        means: dict[int, list[Array]] = {n: [] for n in real}
-        variances: dict[int, list[Array]] = {n: [] for n in real}
+        records: dict[int, list[list[Array]]] = {n: [] for n in real}
         for outputs in runs:
             for n, axis in real.items():
-                if not np.isfinite(y := outputs[n]).all():
-                    raise InputError(f"the calibration samples drive the model's output {n} to infinity or NaN")
-                others = tuple(a for a in range(y.ndim) if a != axis)
-                means[n].append(y.mean(others, np.float64, keepdims=True))
-                variances[n].append(y.var(others, np.float64, keepdims=True))
-        gauges = {}
-        for n, axis in real.items():
-            mean, spread = np.mean(means[n], 0), np.sqrt(np.mean(variances[n], 0) + np.var(means[n], 0))
-            floor = LEAST_SPREAD * np.median(spread) or spread.max() or np.abs(mean).max() or 1
-            gauges[n] = Gauge(axis, np.asarray(mean, np.float32), np.asarray(np.maximum(spread, floor), np.float32))
-        return Yardstick(gauges)
+                records[n].append(Gauge.observe(outputs[n], axis))
+        return Yardstick({n: Gauge.of(records[n], axis) for n, axis in real.items()})
 
     def weight(self, number: int, size: int) -> Array:
         """The squared error is the sum over all outputs of (weight * difference)^2. The output has `size` elements."""
@@ -68,9 +79,13 @@ class Yardstick:
         return np.asarray((gauge.channels / channels / size) ** 0.5 / gauge.spread, np.float32)
 
     def squared_error(self, dense: Sequence[Array], other: Sequence[Array]) -> float:
-        with np.errstate(over="ignore", invalid="ignore"):
-            misses = (np.subtract(other[n], dense[n], dtype=float) * self.weight(n, dense[n].size) for n in self.gauges)
-            return float(sum(np.square(miss).sum() for miss in misses))
+        """Elements that the dense model leaves infinite, as a mask does, are left out."""
+        total = 0.0
+        for n in self.gauges:
+            with np.errstate(over="ignore", invalid="ignore"):
+                miss = np.subtract(other[n], dense[n], dtype=float) * self.weight(n, dense[n].size)
+                total += float(np.square(miss).sum(where=np.isfinite(dense[n])))
+        return total
 
     def classes(self, outputs: Sequence[Array]) -> Array | None:
         """The winner at each position of the first output that has a choice: of channels, or of integers."""
@@ -86,14 +101,15 @@ class Yardstick:
     ) -> Fidelity:
         """Takes each model's outputs in the same runs."""
         errors, agreements, known, hits = [], [], 0, np.zeros(2)
-        for before, after, label in zip(dense, other, labels or repeat(None)):
+        truths: Iterable[Array | None] = repeat(None) if labels is None else labels
+        for before, after, label in zip(dense, other, truths):
             errors.append(self.squared_error(before, after))
             if (wanted := self.classes(before)) is None:
                 continue
             agreements.append(np.mean((found := self.classes(after)) == wanted))
             if label is not None and label.size == wanted.size:
                 label = label.reshape(wanted.shape)
-                known += np.count_nonzero(label >= 0)
+                known += int(np.count_nonzero(label >= 0))
                 hits += [np.count_nonzero((answer == label) & (label >= 0)) for answer in (wanted, found)]
         top1 = (hits / known).tolist() if known else (None, None)
         agreement = float(np.mean(agreements)) if agreements else None

@@ -52,9 +52,13 @@ def working_folder(workdir: str | os.PathLike[str] | None) -> Path | None:
 class Journal:
     """Named entries, each some named arrays. All can be made again, so one that is damaged is just missing."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        self.folder, self._prefix = folder, prefix
         self._writable = True
+
+    def part(self, *description: object) -> Journal:
+        """Entries of its own for a part of the job."""
+        return Journal(self.folder, digest([self._prefix, *description]))
 
     def load(self, name: str) -> dict[str, Array] | None:
         try:
@@ -76,7 +80,7 @@ class Journal:
             warnings.warn(message, SecateurWarning, stacklevel=2)
 
     def _path(self, name: str) -> Path:
-        return self.folder / f"{sha256(name.encode()).hexdigest()[:32]}.npz"
+        return self.folder / f"{digest([self._prefix, name])}.npz"
 
 
 @contextmanager

@@ -77,6 +77,10 @@ class Blocks(Tiled):
     width: int
     sparsity: float
 
+    @property
+    def name(self) -> str:
+        return f"block{self.height}x{self.width}" if self.height * self.width > 1 else "unstructured"
+
     def obstacle(self, shape: Shape) -> str | None:
         _, filters, depth, _ = shape
         if filters % self.height or depth % self.width:
@@ -86,9 +90,7 @@ class Blocks(Tiled):
     def keep(self, scores: Array) -> Array:
         blocks = self._blocks(scores)
         totals = blocks.sum((2, 4), keepdims=True) if self.height * self.width > 1 else blocks
-        kept = np.ones(totals.size, bool)
-        if zeros := ceil(round(self.sparsity * totals.size, 6)):
-            kept[np.argpartition(totals, zeros - 1, axis=None)[:zeros]] = False
+        kept = _all_but_least(totals.ravel(), ceil(round(self.sparsity * totals.size, 6)))
         return np.broadcast_to(kept.reshape(totals.shape), blocks.shape).reshape(scores.shape)
 
     def run(self, axis: int) -> int:
@@ -107,6 +109,18 @@ class Blocks(Tiled):
     def _blocks(self, scores: Array) -> Array:
         groups, filters, depth, taps = scores.shape
         return scores.reshape(groups, filters // self.height, self.height, depth // self.width, self.width, taps)
+
+
+def _all_but_least(scores: Array, count: int) -> Array:
+    """Partitioning values is several times faster than partitioning their indices."""
+    if not count:
+        return np.ones(len(scores), bool)
+    threshold = np.partition(scores, count - 1)[count - 1]
+    kept = scores > threshold
+    if spare := len(scores) - count - np.count_nonzero(kept):
+        ties = np.flatnonzero(scores == threshold)
+        kept[ties[np.arange(spare) * len(ties) // spare]] = True
+    return np.asarray(kept)
 
 
 @dataclass(frozen=True)

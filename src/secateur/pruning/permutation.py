@@ -8,15 +8,70 @@ from secateur.channels.proof import check_reordering
 from secateur.channels.symmetry import PINNED, Fence, Symmetry, name_of
 from secateur.frontends.source import Trace
 from secateur.ir import Array, Node
-from secateur.model import source_of
+from secateur.model import Loadable, Model, source_of, with_report
 from secateur.pruning.annealing import Budget
+from secateur.pruning.calibration import Calibration, Preprocessing
 from secateur.pruning.existing import existing_runs
-from secateur.pruning.layers import Product
-from secateur.pruning.patterns import DEPTH, FILTERS, Tiled
-from secateur.pruning.report import LayerPermutation
+from secateur.pruning.layers import Product, find_layers
+from secateur.pruning.patterns import DEPTH, FILTERS, Tiled, parse_tiled
+from secateur.pruning.report import LayerPermutation, PermutationReport
 from secateur.pruning.saliency import saliencies
 from secateur.pruning.search import Target, search
-from secateur.pruning.subject import Subject
+from secateur.pruning.selection import Names, Scope, require_integer
+from secateur.pruning.subject import Subject, examine
+
+
+def permute(
+    model: Loadable,
+    *,
+    pattern: str = "2:4",
+    sparsity: float | None = None,
+    include: Names = None,
+    exclude: Names = None,
+    calibration: Calibration | None = None,
+    preprocess: Preprocessing | None = None,
+    seconds: float | None = None,
+    steps: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+) -> Model:
+    """A new model that computes the same, with its channels in an order that loses less to the pattern.
+
+    It makes no zeros. Its `report` says what each layer gained, and which nodes pinned its channels.
+
+    Args:
+        pattern: N:M such as "2:4", its transposable forms, or blocks such as "block4x1".
+        sparsity: The fraction of blocks that will go. By default, half.
+        include: Names or globs of the only layers to search for. Others still move with their channels.
+        exclude: Names or globs of layers not to search for.
+        calibration: Samples, as for `prune`. With them weights count by saliency, and otherwise by magnitude.
+        seconds: A time limit for the search. Without one, the result depends only on `seed` and `steps`.
+        steps: How many swaps to try in all. By default, up to 4,096 for each channel.
+
+    The other keywords are those of `prune`.
+    """
+    wanted, budget = parse_tiled(pattern, sparsity), Budget(seconds, steps)
+    require_integer("seed", seed, least=0)
+    require_integer("threads", 1 if threads is None else threads, least=1)
+    subject = examine(model, calibration, preprocess, shapes, outputs)
+    weights = subject.model.weights
+    layers = find_layers(subject.trace, weights)
+    scope = Scope.of(layers, include, exclude)
+
+    reasons = {x: scope.omission(x) or wanted.obstacle(x.shape) or _futility(x, wanted, weights) for x in layers}
+    changes, outcomes = reorder(subject, layers, {x: wanted for x in layers if not reasons[x]}, budget, threads, seed)
+    rows = tuple(outcomes.get(x) or LayerPermutation(x.name, None, None, 0, (), reasons[x]) for x in layers)
+    return with_report(subject.model.with_weights(changes), PermutationReport(pattern, rows))
+
+
+def _futility(layer: Product, pattern: Tiled, weights: Mapping[str, Array]) -> str | None:
+    if layer.is_stacked:
+        return "its weight differs along the batch"
+    if not np.isfinite(weight := layer.read(weights)).all():
+        return "its weight is not finite"
+    return "it already has the zeros" if pattern.conforms(weight) else None
 
 
 def reorder(

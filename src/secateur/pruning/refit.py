@@ -5,21 +5,26 @@ get, and the dense one gives the result that it ought to have. Before a residual
 also asked to make up for the drift of the shortcut.
 """
 
+from __future__ import annotations
+
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from math import ceil, prod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from secateur.compiler import Options
-from secateur.errors import InputError
 from secateur.ir import Array, Graph, Node
 from secateur.pruning.activations import Wavefront
+from secateur.pruning.effort import fitting, running
+from secateur.pruning.journal import Journal
 from secateur.pruning.layers import Layer
-from secateur.pruning.moments import accumulate, sample_patches
+from secateur.pruning.moments import measure
 from secateur.pruning.patterns import Pattern
+from secateur.pruning.progress import Progress, divided
 from secateur.pruning.series import Series
-from secateur.pruning.solver import fit
+from secateur.pruning.solver import PRODUCTS, Problem
+from secateur.pruning.subject import Subject
 
 #: How many patches a layer is fitted on, if the samples have so many.
 PATCHES = 1 << 16
@@ -28,71 +33,101 @@ PATCHES = 1 << 16
 MUTED = 1e-3
 
 
+@dataclass(frozen=True)
+class Pruned:
+    """What has been done to a model."""
+
+    changes: Mapping[str, Array] = field(default_factory=dict)
+    patterns: Mapping[Layer, Pattern] = field(default_factory=dict)
+    errors: Mapping[Layer, float] = field(default_factory=dict)  #: relative, on the samples
+
+
+#: Gives some layers their patterns, in the model as an earlier sweep left it.
+Sweep = Callable[[Mapping[Layer, Pattern], Pruned, Progress], Pruned]
+
+
+def by_magnitude(
+    weights: Mapping[str, Array], patterns: Mapping[Layer, Pattern], before: Pruned, _: Progress
+) -> Pruned:
+    """With its weights given, a sweep that needs no samples."""
+    changes = dict(before.changes)
+    for layer, pattern in patterns.items():
+        changes |= layer.masked(weights, pattern.keep(np.abs(layer.read(weights))))
+    return Pruned(changes, {**before.patterns, **patterns})
+
+
+@dataclass(frozen=True)
 class Refit:
-    """The state of one sweep. `prune` must be called on the layers in `order`."""
+    subject: Subject
+    importance: Mapping[Layer, Array]
+    journal: Journal
+    threads: int | None
+    seed: int
 
-    def __init__(
-        self,
-        graph: Graph,
-        weights: Mapping[str, Array],
-        layers: Sequence[Layer],
-        inputs: Sequence[Series],
-        threads: int | None,
-        seed: int,
-    ) -> None:
-        self.changes: dict[str, Array] = {}
-        self._original = weights
-        self._current = ChainMap(self.changes, weights)  # type: ignore[arg-type]
-        self._runs = len(inputs[0])
-        self._rng = np.random.default_rng(seed)
+    def sweep(self, patterns: Mapping[Layer, Pattern], before: Pruned, progress: Progress) -> Pruned:
+        graph, dense, samples = self.subject.trace.graph, self.subject.model.weights, self.subject.samples
+        assert samples is not None
+        changes, errors = dict(before.changes), dict(before.errors)
+        current: Mapping[str, Array] = ChainMap(changes, dense)  # type: ignore[arg-type]
 
-        # By depth, a projection shortcut comes before the longer branch, which can best make up for it.
-        depth = _depths(graph, {layer.node for layer in layers})
-        self.order = sorted(layers, key=lambda layer: depth[layer.node])
-        self._shortcuts = {
-            layer: [layer.shortcut] if layer.shortcut and depth[layer.shortcut] < depth[layer.node] else []
-            for layer in layers
-        }
+        shortcuts = sweep_order(graph, patterns)
+        journal = self.journal.part(*(x for step in (before.patterns, patterns) for x in _described(step)))
+        entries = {layer: journal.load(f"layer {number}") for number, layer in enumerate(shortcuts)}
+        owed = [layer for layer, entry in entries.items() if entry is None]
+        options, joins = Options(self.threads, "never"), [x for layer in owed for x in shortcuts[layer]]
+        wanted = Wavefront(Graph(graph.inputs, (*(x.node for x in owed), *joins)), samples.inputs, options)
+        given = Wavefront(Graph(graph.inputs, (*(x.data for x in owed), *joins)), samples.inputs, options)
 
-        options = Options(threads=threads, sparse="never")
-        shortcuts = [node for nodes in self._shortcuts.values() for node in nodes]
-        results, data = [layer.node for layer in layers], [layer.node.inputs[0] for layer in layers]
-        self._dense = Wavefront(Graph(graph.inputs, (*results, *shortcuts)), inputs, options)
-        self._pruned = Wavefront(Graph(graph.inputs, (*data, *shortcuts)), inputs, options)
+        parts = divided(progress, [effort([layer], len(samples)) for layer in shortcuts])
+        for number, ((layer, joined), report) in enumerate(zip(shortcuts.items(), parts)):
+            if (entry := entries.pop(layer)) is None:
+                report(0.0, f"refitting {layer.name}")
+                sides = given.advance([layer.data, *joined], current), wanted.advance([layer.node, *joined], dense)
+                entry = self._fit(layer, patterns[layer], *sides, np.random.default_rng([self.seed, number]))
+                del sides  # before the next are made
+                journal.save(f"layer {number}", entry)
+            changes |= layer.refitted(dense, entry["matrix"], entry["shift"])
+            errors[layer] = float(entry["error"])
+        return Pruned(changes, {**before.patterns, **patterns}, errors)
 
-    def effort(self, layer: Layer) -> float:
-        """Roughly the arithmetic that a layer's refit takes, as a measure of progress."""
-        groups, filters, depth, taps = layer.shape
-        inputs, patches = depth * taps, self._runs * layer.node.type.size / (groups * filters)
-        running = 4 * patches * (prod(layer.shape) + 100 * groups * filters)
-        return running + groups * inputs**2 * (min(patches, PATCHES) + 4 * inputs + 80 * filters)
-
-    def prune(self, layer: Layer, pattern: Pattern) -> float:
-        """Adds to `changes`, and returns the layer's relative error on the samples."""
-        gains = layer.gains
-        patches = sample_patches(layer, self._examples(layer, gains), ceil(PATCHES / self._runs), self._rng)
-        with np.errstate(invalid="ignore", over="ignore"):
-            moments = accumulate(patches, centred=layer.offset is not None)
-        if not (np.isfinite(moments.xx).all() and np.isfinite(moments.yy).all()):
-            raise InputError(f"the calibration samples drive layer {layer.name!r} to infinity or NaN")
-
-        result = fit(layer.read(self._original), moments, pattern, gains)
-        self.changes |= layer.refitted(self._original, result.matrix, result.shift)
-        return result.error
-
-    def _examples(self, layer: Layer, gains: Array) -> Iterator[tuple[Array, Array]]:
-        """For each run, what the layer gets and what it should give."""
-        shortcuts = self._shortcuts[layer]
-        pruned = self._pruned.advance([layer.node.inputs[0], *shortcuts], self._current)
-        dense = self._dense.advance([layer.node, *shortcuts], self._original)
-        audible = layer.spread(gains > MUTED * gains.max())
-        for (data, *drifted), (target, *true) in zip(zip(*pruned), zip(*dense), strict=True):
-            yield data, target + audible * layer.tail.pull(true[0] - drifted[0]) if shortcuts else target
+    def _fit(
+        self, layer: Layer, pattern: Pattern, given: list[Series], wanted: list[Series], rng: np.random.Generator
+    ) -> dict[str, Array]:
+        moments = measure(layer, _examples(layer, given, wanted), len(given[0]), PATCHES, layer.offset is not None, rng)
+        # Before a residual sum the target holds drift that no weights can predict, so its spread is no guide.
+        old, gains = layer.read(self.subject.model.weights), layer.gains
+        fit = Problem(old, moments, self.importance[layer], restore=layer.shortcut is None).solve(pattern)
+        error = np.sqrt(np.sum(fit.misses * gains**2) / (np.sum(moments.yy * gains**2) or 1))
+        return {"matrix": fit.matrix, "shift": fit.shift, "error": np.asarray(error)}
 
 
-def _depths(graph: Graph, counted: set[Node]) -> dict[Node, int]:
-    """The most counted nodes on any path to each node, itself included."""
-    depth: dict[Node, int] = {}
+def effort(layers: Sequence[Layer], runs: int) -> float:
+    return 2 * running(layers, runs) + sum(fitting(x, runs, PATCHES, x.shape[1], PRODUCTS) for x in layers)
+
+
+def sweep_order(graph: Graph, layers: Iterable[Layer]) -> dict[Layer, list[Node]]:
+    """The layers by depth, each with the shortcut that it is to make up for, if any.
+
+    A projection shortcut then comes before the longer branch, which can best make up for it.
+    """
+    counted, depth = {layer.node: layer for layer in layers}, dict[Node, int]()
     for node in graph.nodes:
         depth[node] = (node in counted) + max((depth[operand] for operand in node.inputs), default=0)
-    return depth
+    return {
+        layer: [layer.shortcut] if layer.shortcut and depth[layer.shortcut] < depth[layer.node] else []
+        for layer in sorted(counted.values(), key=lambda layer: depth[layer.node])
+    }
+
+
+def _described(patterns: Mapping[Layer, Pattern]) -> Iterator[object]:
+    for layer, pattern in patterns.items():
+        yield from (layer.source.weight, type(pattern), *vars(pattern).values())
+    yield "end"
+
+
+def _examples(layer: Layer, given: Sequence[Series], wanted: Sequence[Series]) -> Iterator[tuple[Array, Array]]:
+    """For each run, what the layer gets and what it should give."""
+    gains = layer.gains
+    audible = layer.spread(gains > MUTED * gains.max())
+    for (data, *drifted), (target, *true) in zip(zip(*given), zip(*wanted), strict=True):
+        yield data, target + audible * layer.tail.pull(true[0] - drifted[0]) if true else target

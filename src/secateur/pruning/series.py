@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
@@ -92,3 +92,19 @@ class Samples:
 
     def __iter__(self) -> Iterator[list[Array]]:
         return map(self.__getitem__, range(len(self)))
+
+    @property
+    def space(self) -> Space:
+        return self.inputs[0].space
+
+    def order(self) -> list[int]:
+        """The runs in a fixed, shuffled order. The first few are a fair sample, even of a folder sorted by class."""
+        return [int(run) for run in np.random.default_rng(0).permutation(len(self))]
+
+    def subset(self, runs: Iterable[int]) -> Samples:
+        """A copy of these runs' inputs."""
+        copies = tuple(Series(series.type, self.space) for series in self.inputs)
+        for run in runs:
+            for copy, value in zip(copies, self[run]):
+                copy.append(value)
+        return Samples(copies)

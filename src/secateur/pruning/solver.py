@@ -5,13 +5,11 @@ variance. ADMM alternates that fit, free of the pattern, with a projection onto 
 ties the two ever more tightly. So a weight that is dropped early can still come back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
 
-from secateur.errors import CompilerError
 from secateur.ir import Array
 from secateur.pruning.moments import Moments
 from secateur.pruning.patterns import Pattern
@@ -20,90 +18,113 @@ RIDGE = 0.02
 PENALTIES = (0.15, 0.4, 1.0)
 STEPS_PER_PENALTY = 10
 POLISH_STEPS = 8
+PRODUCTS = len(PENALTIES) * STEPS_PER_PENALTY + POLISH_STEPS + 2
+
+#: A sketch has one penalty, and few steps for each pattern.
+SKETCH_PENALTY, SKETCH_STEPS, SKETCH_POLISH = 0.4, 5, 2
+SKETCH_PRODUCTS = SKETCH_STEPS + SKETCH_POLISH + 2
 
 #: Each input is scaled as if it gave the old result at least this share of what the average input does.
 #: Otherwise the ridge would not hold the weights of one that barely varies on the samples, and they
 #: would amplify it wherever it does vary.
 LEAST_CONTRIBUTION = 0.01
 
+#: Least squares shrinks what it cannot predict, and the shrinking compounds through the layers.
+#: A filter is scaled back up to its target's spread, by at most this.
+MOST_RESTORED = 1.5
+
 
 @dataclass(frozen=True)
 class Fit:
     matrix: Array  #: [groups, filters, depth, taps]
     shift: Array  #: [groups, filters], to add to the result
-    error: float  #: the root-mean-square miss, relative to the target's spread
+    misses: Array  #: [groups, filters], mean squares
 
 
-def fit(old: Array, moments: Moments, pattern: Pattern, importance: Array) -> Fit:
-    """`importance` [groups, filters] says how much an error in each filter's result matters."""
-    start = old.reshape(moments.yx.shape).astype(np.float32)
-    spread = _input_spread(moments, start * importance[..., None])
-    start *= spread
-    gram = moments.xx / spread
-    gram /= spread.mT
-    goal = moments.yx / spread + RIDGE * start
-    alive = (old != 0).reshape(start.shape)
+class Problem:
+    """One layer's fit. It takes the moments over, and rescales their covariance.
 
-    def choose(weights: Array) -> Array:
-        scores = np.square(weights * importance[..., None]) * alive
-        return np.asarray(pattern.keep(scores.reshape(old.shape)).reshape(start.shape) & alive)
+    `importance` [groups, filters] says how much an error in each filter's result matters.
+    """
 
-    weights, kept = _admm(gram, goal, start, choose)
-    weights = _polish(gram, goal, weights, kept)
-    matrix = np.where(kept, weights / spread, 0)
+    def __init__(self, old: Array, moments: Moments, importance: Array, restore: bool) -> None:
+        self._shape, self._moments, self._restore = old.shape, moments, restore
+        self._importance = (importance / (importance.max() or 1)).astype(np.float32)[..., None]
+        self._start = old.reshape(moments.yx.shape).astype(np.float32)
+        self._alive = self._start != 0
+        self._spread = _input_spread(moments, self._start * self._importance)
+        self._start *= self._spread
+        self._goal = moments.yx / self._spread + RIDGE * self._start
+        moments.xx.rescale(self._spread)
 
-    miss = np.maximum(moments.yy + np.vecdot(weights @ gram - 2 * moments.yx / spread, weights), 0)
-    error = np.sqrt(np.sum(miss * importance**2) / (np.sum(moments.yy * importance**2) or 1))
-    return Fit(matrix.reshape(old.shape), moments.y - np.vecdot(matrix, moments.x[:, None]), float(error))
+    def solve(self, pattern: Pattern) -> Fit:
+        sparse, force = self._start, np.zeros_like(self._start)
+        for penalty in PENALTIES:
+            divide = self._moments.xx.divider(RIDGE + penalty)
+            sparse, force, kept = self._admm(pattern, divide, penalty, STEPS_PER_PENALTY, sparse, force)
+            del divide  # before the next is made
+        return self._finished(self._polished(sparse, kept, POLISH_STEPS))
+
+    def sketch(self, ladders: Iterable[Iterable[Pattern]]) -> Iterator[Fit]:
+        """Rough fits for many patterns. Those of one ladder grow sparser, and each starts from the one before."""
+        divide = self._moments.xx.divider(RIDGE + SKETCH_PENALTY)
+        for ladder in ladders:
+            sparse, force = self._start, np.zeros_like(self._start)
+            for pattern in ladder:
+                sparse, force, kept = self._admm(pattern, divide, SKETCH_PENALTY, SKETCH_STEPS, sparse, force)
+                yield self._finished(self._polished(sparse, kept, SKETCH_POLISH))
+
+    def _admm(
+        self,
+        pattern: Pattern,
+        divide: Callable[[Array], Array],
+        penalty: float,
+        steps: int,
+        sparse: Array,
+        force: Array,
+    ) -> tuple[Array, Array, Array]:
+        leverage, goal, pull = self._importance * self._alive, self._goal / penalty, force / penalty
+        for _ in range(steps):
+            free = divide(goal + sparse - pull)
+            free *= penalty
+            free += pull
+            scores = free * leverage
+            kept = pattern.keep(np.square(scores, out=scores).reshape(self._shape)).reshape(free.shape) & self._alive
+            sparse = np.multiply(free, kept, out=scores)
+            pull = np.subtract(free, sparse, out=free)
+        return sparse, pull * penalty, kept
+
+    def _polished(self, weights: Array, kept: Array, steps: int) -> Array:
+        """Conjugate gradients on the kept weights, for all filters at once."""
+
+        def curvature(direction: Array) -> Array:
+            return np.asarray((self._moments.xx.times(direction) + RIDGE * direction) * kept)
+
+        direction = residual = self._goal * kept - curvature(weights)
+        for _ in range(steps):
+            bend, size = curvature(direction), np.vecdot(residual, residual)
+            step = _ratio(size, np.vecdot(direction, bend))[..., None]
+            weights, residual = weights + step * direction, residual - step * bend
+            direction = residual + _ratio(np.vecdot(residual, residual), size)[..., None] * direction
+        return weights
+
+    def _finished(self, weights: Array) -> Fit:
+        moments = self._moments
+        matrix, power = weights / self._spread + 0, np.vecdot(moments.xx.times(weights), weights)  # -0 + 0 is 0
+        gain = np.sqrt(_ratio(moments.yy, power)).clip(1, MOST_RESTORED if self._restore else 1)
+        matrix *= gain[..., None]
+        misses = np.maximum(moments.yy + gain**2 * power - 2 * np.vecdot(matrix, moments.yx), 0)
+        return Fit(matrix.reshape(self._shape), moments.y - np.vecdot(matrix, moments.x[:, None]), misses)
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    return np.asarray(np.divide(a, b, out=np.zeros_like(a), where=b > 0))
 
 
 def _input_spread(moments: Moments, weights: Array) -> Array:
     """Each input's standard deviation, with a floor that does not depend on the input's units."""
-    variance = np.diagonal(moments.xx, axis1=1, axis2=2)[:, None]
+    variance = moments.xx.diagonal
     leverage = np.square(weights, dtype=np.float64).sum(1, keepdims=True)
     leverage += 1e-4 * leverage.mean() or 1
     contribution = (variance * leverage).mean() or 1
     return np.asarray(np.sqrt(variance + LEAST_CONTRIBUTION * contribution / leverage), np.float32)
-
-
-def _admm(gram: Array, goal: Array, start: Array, choose: Callable[[Array], Array]) -> tuple[Array, Array]:
-    sparse, force = start, np.zeros_like(start)
-    for penalty in PENALTIES:
-        inverse = _shifted_inverse(gram, RIDGE + penalty)
-        for _ in range(STEPS_PER_PENALTY):
-            free = (goal + penalty * sparse - force) @ inverse + force / penalty
-            kept = choose(free)
-            sparse = free * kept
-            force = penalty * (free - sparse)
-    return sparse, kept
-
-
-def _polish(gram: Array, goal: Array, weights: Array, kept: Array) -> Array:
-    """Conjugate gradients on the kept weights, for all filters at once."""
-
-    def curvature(direction: Array) -> Array:
-        return np.asarray((direction @ gram + RIDGE * direction) * kept)
-
-    def ratio(a: Array, b: Array) -> Array:
-        return np.asarray(np.divide(a, b, out=np.zeros_like(a), where=b > 0)[..., None])
-
-    direction = residual = goal * kept - curvature(weights)
-    for _ in range(POLISH_STEPS):
-        bend, size = curvature(direction), np.vecdot(residual, residual)
-        step = ratio(size, np.vecdot(direction, bend))
-        weights, residual = weights + step * direction, residual - step * bend
-        direction = residual + ratio(np.vecdot(residual, residual), size) * direction
-    return weights
-
-
-def _shifted_inverse(gram: Array, shift: float) -> Array:
-    """(gram + shift I)^-1 for each group. With it a step is one product, which beats two triangular solves."""
-    inverse = gram.copy()
-    for matrix in inverse:
-        np.fill_diagonal(matrix, matrix.diagonal() + shift)
-        factor, failed = lapack.spotrf(matrix.T, overwrite_a=True)
-        if failed:
-            raise CompilerError("a layer's covariance is not positive definite")
-        upper, _ = lapack.spotri(factor, overwrite_c=True)
-        matrix[...] = upper + np.triu(upper, 1).T
-    return inverse

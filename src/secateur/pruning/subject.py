@@ -1,7 +1,7 @@
 """A model as `prune` and `permute` see it: traced, and with its calibration at hand."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -11,8 +11,9 @@ import numpy as np
 
 from secateur.errors import InputError, ModelError, OptionError, SecateurWarning
 from secateur.frontends.source import TensorInfo, Trace, ValueNeededError
-from secateur.ir import Array, Shape, TensorType
+from secateur.ir import Array, Shape, TensorType, graph_text
 from secateur.model import Loadable, Model, check, checked_shapes, load, resolve_shapes, signature, trace
+from secateur.ops import Constant
 from secateur.pruning.calibration import Calibration, Labels, Preprocessing, Run, calibration_runs
 from secateur.pruning.labels import misfit
 from secateur.pruning.series import Samples, Series, Space
@@ -36,6 +37,14 @@ class Subject:
     def with_weights(self, changes: Mapping[str, Array]) -> "Subject":
         """The trace still holds, since the weights that shaped it are never changed."""
         return replace(self, model=self.model.with_weights(changes))
+
+    def contents(self) -> Iterator[object]:
+        """All that a job's result depends on, for its journal."""
+        yield graph_text(self.trace.graph)
+        yield from (x.op.value for x in self.trace.graph.nodes if isinstance(x.op, Constant))
+        yield from self.model.weights.values()
+        for samples in filter(None, (self.samples, self.held_out)):
+            yield from chain(*samples.inputs, samples.labels or ())
 
     def other_traces(self) -> list[Trace]:
         """At other sizes of the free axes: all doubled, halved and 1, or else each doubled alone.
@@ -92,7 +101,7 @@ def examine(
         sizes = resolve_shapes(inputs, shapes)
         return Subject(model, outputs, sizes, {}, _trace_blind(model, sizes, outputs), None)
 
-    space = Space() if workdir is None else Space(_made(workdir))
+    space = Space() if workdir is None else Space(workdir)
     with closing(calibration_runs(calibration, _narrowed(inputs, shapes), preprocess, labels, space.folder)) as runs:
         if (first := next(runs, None)) is None:
             raise InputError("the calibration has no samples")
@@ -115,14 +124,6 @@ def examine(
         message = f"too few calibration samples ({recorder.count}): accuracy may suffer{unjudged}. Give a few hundred"
         warnings.warn(message, SecateurWarning, stacklevel=3)
     return replace(subject, samples=fitted, held_out=held_out)
-
-
-def _made(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OptionError(f"cannot use {folder} as the workdir: {error.strerror}") from error
-    return folder
 
 
 def _trace_blind(model: Model, shapes: Mapping[str, Shape], outputs: Sequence[str] | None) -> Trace:

@@ -1,0 +1,130 @@
+"""Meets a target for speed or for accuracy. Models propose an allocation, and measurements correct them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import floor, inf
+from statistics import mean
+
+import numpy as np
+
+from secateur.errors import OptionError, SecateurWarning
+from secateur.ir import Array
+from secateur.model import Model
+from secateur.pruning.budget.menu import Menu
+from secateur.pruning.budget.tradeoffs import Allocation, Tradeoffs
+from secateur.pruning.journal import Journal
+from secateur.pruning.judge import Judge
+from secateur.pruning.layers import Layer
+from secateur.pruning.progress import Progress, divided, silent
+from secateur.pruning.refit import Pruned, Sweep, by_magnitude
+from secateur.pruning.speed import Stopwatch
+
+#: It aims this far beyond a speed-up, which is about the noise of a timing.
+MARGIN = 1.02
+
+#: How often masks alone are timed before a refit, and how often a refit that falls short is pruned further.
+REHEARSALS, CORRECTIONS = 3, 3
+
+#: A search for accuracy refits so many times, and more while it has found nothing that is good enough.
+TRIALS, MOST_TRIALS = 4, 7
+
+#: A budget leaves the widest layers dense more often than not, so a refit takes about this share of a whole one.
+LIKELY_EFFORT = 0.7
+
+#: The first trial's harm is this times the drop squared, as in classifiers. A metric's units tell nothing.
+HARM_PER_DROP, HARM_FOR_A_METRIC = 10.0, 0.02
+
+
+@dataclass(frozen=True)
+class Found:
+    allocation: Allocation
+    pruned: Pruned
+
+
+def require_reach(target: float, menus: Mapping[Layer, Menu], model: Model, stopwatch: Stopwatch) -> None:
+    """Refuses, before any refit, a speed-up that the sparsest model of all does not have."""
+    patterns = {layer: p for layer, menu in menus.items() if (p := menu.patterns[int(menu.seconds.argmin())])}
+    best = stopwatch.speedup(model.with_weights(by_magnitude(model.weights, patterns, Pruned(), silent).changes))
+    if best < target:
+        most = max((pattern.sparsity for pattern in patterns.values()), default=0)
+        how = f"with {most:.0%} zeros in the {len(patterns)} layer(s) that gain by them" if patterns else None
+        raise OptionError(
+            f"a speed-up of {target:g} is out of reach: the best that can be had is {floor(100 * best) / 100:.2f}, "
+            + (how or "as no layer that may be pruned would gain by this pattern")
+        )
+
+
+def for_speed(
+    target: float,
+    tradeoffs: Tradeoffs,
+    model: Model,
+    sweep: Sweep,
+    stopwatch: Stopwatch,
+    journal: Journal,
+    progress: Progress,
+) -> Found:
+    wanted = 1 - 1 / (target * MARGIN)
+    aiming, refitting, correcting = divided(progress, [1, 12, 1])
+
+    def speedup(name: str, changes: Mapping[str, Array]) -> float:
+        """A resumed job must hear the same, or it would decide otherwise and lose its finished layers."""
+        if (entry := journal.load(name)) is None:
+            journal.save(name, entry := {"speedup": np.array(stopwatch.speedup(model.with_weights(changes)))})
+        return float(entry["speedup"])
+
+    def excess(allocation: Allocation, measured: float) -> float:
+        """How much the cost model overrated this allocation's saving."""
+        return tradeoffs.saving(allocation) - (1 - 1 / measured)
+
+    allocation, excesses = tradeoffs.for_saving(wanted), []
+    for number in range(REHEARSALS):
+        aiming(number / REHEARSALS, "timing the budget")
+        measured = speedup(f"rehearsal {number}", tradeoffs.rehearsal(allocation, model.weights))
+        excesses.append(excess(allocation, measured))
+        allocation = tradeoffs.for_saving(wanted + mean(excesses[-2:]))
+
+    pruned = sweep(tradeoffs.patterns(allocation), Pruned(), refitting)
+    for number, report in enumerate(divided(correcting, [1] * CORRECTIONS)):
+        report(0.0, "timing the result")
+        if (measured := speedup(f"result {number}", pruned.changes)) >= target:
+            break
+        sparser = tradeoffs.for_saving(wanted + excess(allocation, measured), after=allocation)
+        allocation, pruned = sparser, sweep(tradeoffs.patterns(sparser, after=allocation), pruned, report)
+    return Found(allocation, pruned)
+
+
+def for_drop(
+    most: float, by_metric: bool, tradeoffs: Tradeoffs, sweep: Sweep, judge: Judge, progress: Progress
+) -> Found:
+    """Closes in on the harm at which the drop is `most`, taking the drop to grow as the root of the harm."""
+    best, good, bad = Found(tradeoffs.dense, Pruned()), 0.0, inf
+    harm = HARM_FOR_A_METRIC if by_metric else HARM_PER_DROP * max(most, 0.01) ** 2
+    tried = {tradeoffs.dense}
+    for number, report in enumerate(divided(progress, [1] * TRIALS + [0.01] * (MOST_TRIALS - TRIALS))):
+        while (
+            (allocation := tradeoffs.for_harm(harm)) in tried
+            and bad == inf
+            and harm < tradeoffs.harm(tradeoffs.for_harm(inf))
+        ):
+            harm *= 2
+        if allocation in tried or (number >= TRIALS and best.pruned.patterns):
+            break
+        tried.add(allocation)
+        pruned = sweep(tradeoffs.patterns(allocation), Pruned(), report)
+        report(1.0, "judging the result")
+        if (drop := judge.drop(pruned.changes)) <= most + 1e-12:
+            best, good = Found(allocation, pruned), harm
+        else:
+            bad = tradeoffs.harm(allocation)
+        harm *= float(np.clip((most / drop) ** 2 if drop > 0 else inf, 1 / 8, 8))
+        if good and bad < inf:  # Drops are noisy, so the next trial keeps well inside the bracket.
+            harm = float(np.clip(harm, good**0.7 * bad**0.3, good**0.3 * bad**0.7))
+        else:
+            harm = max(harm, 1.5 * good) if good else min(harm, bad / 2)
+    if not best.pruned.patterns:
+        message = f"no faster model was found within a drop of {most:g}, so no layer was pruned"
+        warnings.warn(message, SecateurWarning, stacklevel=4)
+    return best

@@ -1,0 +1,90 @@
+"""Compares pruned models with the dense one, on the runs that were held out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import isfinite
+
+from secateur.compiler import Options, compile_graph
+from secateur.engine import compile
+from secateur.errors import OptionError
+from secateur.ir import Array
+from secateur.model import Model
+from secateur.pruning.fidelity import Yardstick
+from secateur.pruning.goal import Metric
+from secateur.pruning.report import Fidelity
+from secateur.pruning.series import Samples, Series
+from secateur.pruning.subject import Subject
+
+#: Enough runs for the spread of each output channel.
+RUNS = 96
+
+
+class Judge:
+    def __init__(self, subject: Subject, metric: Metric | None, threads: int | None) -> None:
+        assert subject.samples is not None
+        self._subject, self._metric, self._threads = subject, metric, threads
+        dense = compile_graph(subject.trace.graph, subject.model.weights, Options(threads))
+        some = (dense.run(subject.samples[run]) for run in subject.samples.order()[:RUNS])
+        self.yardstick = Yardstick.of(subject.trace.graph, some)
+        self._dense = self._recorded(map(dense.run, subject.held_out or ()))
+        self._dense_score = self._score(subject.model)
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether there is a drop to measure."""
+        return bool(self._metric) or (len(self._dense) > 0 and self.yardstick.classes(self._dense[0]) is not None)
+
+    def fidelity(self, changes: Mapping[str, Array]) -> Fidelity | None:
+        if self._subject.held_out is None:
+            return None
+        return replace(self.compared(changes), dense_metric=self._dense_score, metric=self._score(self._model(changes)))
+
+    def compared(self, changes: Mapping[str, Array]) -> Fidelity:
+        assert self._subject.held_out is not None
+        return self.yardstick.compare(self._dense, self._answers(changes), self._subject.held_out.labels)
+
+    def drop(self, changes: Mapping[str, Array]) -> float:
+        """In the user's metric, or else in agreement."""
+        if self._dense_score is not None:
+            return self._dense_score - (self._score(self._model(changes)) or 0)
+        return 1 - (self.compared(changes).agreement or 0)
+
+    def projected(self, changes: Mapping[str, Array], factors: list[float]) -> list[Fidelity]:
+        """For models whose outputs are off in the same way as this one's, but by so many times as much."""
+        answers, real = self._recorded(self._answers(changes)), self.yardstick.gauges
+
+        def scaled(factor: float) -> Iterator[list[Array]]:
+            for run in zip(self._dense, answers):
+                yield [a + factor * (b - a) if n in real else b for n, (a, b) in enumerate(zip(*run))]
+
+        return [self.yardstick.compare(self._dense, scaled(factor)) for factor in factors]
+
+    def _model(self, changes: Mapping[str, Array]) -> Model:
+        return self._subject.model.with_weights(changes)
+
+    def _answers(self, changes: Mapping[str, Array]) -> Iterator[list[Array]]:
+        pruned = compile_graph(self._subject.trace.graph, self._model(changes).weights, Options(self._threads))
+        return map(pruned.run, self._subject.held_out or ())
+
+    def _recorded(self, runs: Iterator[list[Array]]) -> Samples:
+        assert self._subject.samples is not None
+        record = tuple(Series(y.type, self._subject.samples.space) for y in self._subject.trace.graph.outputs)
+        for outputs in runs:
+            for series, y in zip(record, outputs, strict=True):
+                series.append(y)
+        return Samples(record)
+
+    def _score(self, model: Model) -> float | None:
+        if self._metric is None:
+            return None
+        subject = self._subject
+        result = self._metric(compile(model, shapes=subject.shapes, outputs=subject.outputs, threads=self._threads))
+        try:
+            score = float(result)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"metric must return a number, but gave {result!r:.60}") from error
+        if not isfinite(score):
+            raise OptionError(f"metric must return a finite number, but gave {score}")
+        return score

@@ -97,3 +97,13 @@ def test_an_input_that_barely_varies_is_not_amplified():
     moments = accumulate([(np.float32(x[None]), np.float32(old @ x)[None])], centred=True)
     result = Problem(old.reshape(1, 4, 16, 1), moments, np.ones((1, 4)), True).solve(parse_pattern("2:4", None))
     assert np.abs(result.matrix).max() < 3 * np.abs(old).max()
+
+
+def test_a_wide_layer_does_not_learn_noise_by_heart():
+    rng = np.random.default_rng(0)
+    x, old = rng.standard_normal((200, 400)), rng.standard_normal((8, 200)) / 200**0.5
+    y = old @ x + rng.normal(0, 0.4, (8, 400))
+    moments = accumulate([(np.float32(x[None]), np.float32(y[None]))], centred=True)
+    new = Problem(old.reshape(1, 8, 200, 1), moments, np.ones((1, 8)), False).solve(parse_pattern("unstructured", 0))
+    plain = np.linalg.lstsq(x.T, y.T)[0].T
+    assert np.linalg.norm(new.matrix.reshape(8, 200) - old) < 0.5 * np.linalg.norm(plain - old)

@@ -34,11 +34,12 @@ class Moments:
     xx: Covariance
     yx: Array  #: [groups, filters, inputs]
     yy: Array  #: [groups, filters]
+    patches: int
 
     def of_filters(self, filters: Array) -> Moments:
         """With the results of these filters [groups, filters, inputs] as the targets."""
         yx = self.xx.times(filters)
-        return Moments(self.x, np.vecdot(filters, self.x[:, None]), self.xx, yx, np.vecdot(yx, filters))
+        return Moments(self.x, np.vecdot(filters, self.x[:, None]), self.xx, yx, np.vecdot(yx, filters), self.patches)
 
 
 def measure(
@@ -140,7 +141,7 @@ def accumulate(chunks: Iterable[Chunk], centred: bool) -> Moments:
     for matrix in xx:
         mirror_upper(matrix.T)
     xx /= count
-    return Moments(mean_x[..., 0], mean_y[..., 0], Gram(xx), yx / count, yy / count)
+    return Moments(mean_x[..., 0], mean_y[..., 0], Gram(xx), yx / count, yy / count, count)
 
 
 def collect(chunks: Iterable[Chunk], centred: bool) -> Moments:
@@ -150,4 +151,4 @@ def collect(chunks: Iterable[Chunk], centred: bool) -> Moments:
     for side, mean in zip((x, y), means):
         side -= mean[..., None]
         side /= side.shape[-1] ** 0.5
-    return Moments(means[0], means[1], Factored(x), y @ x.mT, np.vecdot(y, y))
+    return Moments(means[0], means[1], Factored(x), y @ x.mT, np.vecdot(y, y), x.shape[-1])

@@ -1,6 +1,6 @@
 """Least squares under a sparsity pattern: which weights stay, and what their values become.
 
-Each filter w minimises  E (y - w.x)^2 + RIDGE |w - old|^2,  with the inputs x scaled to unit
+Each filter w minimises  E (y - w.x)^2 + ridge |w - old|^2,  with the inputs x scaled to unit
 variance. ADMM alternates that fit, free of the pattern, with a projection onto the pattern, and
 ties the two ever more tightly. So a weight that is dropped early can still come back.
 """
@@ -14,11 +14,15 @@ from secateur.ir import Array
 from secateur.pruning.moments import Moments
 from secateur.pruning.patterns import Pattern
 
-RIDGE = 0.02
-PENALTIES = (0.15, 0.4, 1.0)
+#: The least ridge and the most. Between them it grows with the inputs for each patch, times the share of the target
+#: that the old weights miss: that is mostly noise from earlier layers, which a wide layer would learn by heart.
+RIDGE, MOST_RIDGE, RIDGE_PER_NOISE = 0.02, 1.0, 45
+
+#: A gentle rise ends in better masks than a steep one does.
+PENALTIES = (0.35, 0.55, 0.85)
 STEPS_PER_PENALTY = 10
 POLISH_STEPS = 8
-PRODUCTS = len(PENALTIES) * STEPS_PER_PENALTY + POLISH_STEPS + 2
+PRODUCTS = len(PENALTIES) * STEPS_PER_PENALTY + POLISH_STEPS + 3
 
 #: A sketch has one penalty, and few steps for each pattern.
 SKETCH_PENALTY, SKETCH_STEPS, SKETCH_POLISH = 0.4, 5, 2
@@ -52,22 +56,23 @@ class Problem:
         self._importance = (importance / (importance.max() or 1)).astype(np.float32)[..., None]
         self._start = old.reshape(moments.yx.shape).astype(np.float32)
         self._alive = self._start != 0
+        self._ridge = _ridge(moments, self._start, self._importance[..., 0])
         self._spread = _input_spread(moments, self._start * self._importance)
         self._start *= self._spread
-        self._goal = moments.yx / self._spread + RIDGE * self._start
+        self._goal = moments.yx / self._spread + self._ridge * self._start
         moments.xx.rescale(self._spread)
 
     def solve(self, pattern: Pattern) -> Fit:
         sparse, force = self._start, np.zeros_like(self._start)
-        for penalty in PENALTIES:
-            divide = self._moments.xx.divider(RIDGE + penalty)
+        for penalty in (x * (1 + 2 * self._ridge) for x in PENALTIES):
+            divide = self._moments.xx.divider(self._ridge + penalty)
             sparse, force, kept = self._admm(pattern, divide, penalty, STEPS_PER_PENALTY, sparse, force)
             del divide  # before the next is made
         return self._finished(self._polished(sparse, kept, POLISH_STEPS))
 
     def sketch(self, ladders: Iterable[Iterable[Pattern]]) -> Iterator[Fit]:
         """Rough fits for many patterns. Those of one ladder grow sparser, and each starts from the one before."""
-        divide = self._moments.xx.divider(RIDGE + SKETCH_PENALTY)
+        divide = self._moments.xx.divider(self._ridge + SKETCH_PENALTY)
         for ladder in ladders:
             sparse, force = self._start, np.zeros_like(self._start)
             for pattern in ladder:
@@ -98,7 +103,7 @@ class Problem:
         """Conjugate gradients on the kept weights, for all filters at once."""
 
         def curvature(direction: Array) -> Array:
-            return np.asarray((self._moments.xx.times(direction) + RIDGE * direction) * kept)
+            return np.asarray((self._moments.xx.times(direction) + self._ridge * direction) * kept)
 
         direction = residual = self._goal * kept - curvature(weights)
         for _ in range(steps):
@@ -119,6 +124,12 @@ class Problem:
 
 def _ratio(a: Array, b: Array) -> Array:
     return np.asarray(np.divide(a, b, out=np.zeros_like(a), where=b > 0))
+
+
+def _ridge(moments: Moments, old: Array, importance: Array) -> float:
+    misses = np.maximum(moments.yy + np.vecdot(moments.xx.times(old) - 2 * moments.yx, old), 0)
+    noise = np.sum(misses * importance**2, dtype=float) / (np.sum(moments.yy * importance**2, dtype=float) or 1)
+    return float(min(RIDGE + RIDGE_PER_NOISE * noise * old.shape[-1] / moments.patches, MOST_RIDGE))
 
 
 def _input_spread(moments: Moments, weights: Array) -> Array:

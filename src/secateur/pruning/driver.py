@@ -114,8 +114,8 @@ def prune(
         warnings.warn(message, SecateurWarning, stacklevel=2)
 
     # A function of the user's may do otherwise next time, so no later job takes up what it began.
-    request_text = [token_hex() if callable(pattern) else pattern, speedup, threads, machine, seed]
-    with journal_of(chain(request_text, _contents(subject, selection)), folder) as journal:
+    settings = [token_hex() if callable(pattern) else pattern, sparsity, speedup, max_drop, threads, machine, seed]
+    with journal_of(chain(settings, _contents(subject, selection)), folder) as journal:
         changes, report = Job(subject, layers, selection, goal, machine, journal, threads, seed).run(title, progress)
     progress(1.0, "done")
     return with_report(subject.model.with_weights(changes), replace(report, permutation=permutation))

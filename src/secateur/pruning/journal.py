@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from hashlib import sha256
+from io import BytesIO
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 
@@ -50,7 +50,10 @@ def working_folder(workdir: str | os.PathLike[str] | None) -> Path | None:
 
 
 class Journal:
-    """Named entries, each some named arrays. All can be made again, so one that is damaged is just missing."""
+    """Named entries, each some named arrays. All can be made again, so one that is damaged is just missing.
+
+    Each starts with a digest of the rest, as a damaged .npz can raise almost any error, or none.
+    """
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
         self.folder, self._prefix = folder, prefix
@@ -62,25 +65,31 @@ class Journal:
 
     def load(self, name: str) -> dict[str, Array] | None:
         try:
-            with np.load(self._path(name)) as entry:
-                return {str(key): entry[f"arr_{n}"] for n, key in enumerate(entry["names"])}
-        except (OSError, ValueError, EOFError, KeyError, BadZipFile):
+            with self._path(name).open("rb") as file:
+                seal, content = file.read(sha256().digest_size), file.read()
+        except OSError:
             return None
+        if sha256(content).digest() != seal:
+            return None
+        with np.load(BytesIO(content)) as entry:
+            return {str(key): entry[f"arr_{n}"] for n, key in enumerate(entry["names"])}
 
     def save(self, name: str, arrays: Mapping[str, Array]) -> None:
         if not self._writable:
             return
+        np.savez(content := BytesIO(), *arrays.values(), names=np.array([*arrays], str))
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_write(self._path(name)) as file:
-                np.savez(file, *arrays.values(), names=np.array([*arrays], str))
+                file.write(sha256(content.getbuffer()).digest())
+                file.write(content.getbuffer())
         except OSError as error:
             self._writable = False
             message = f"cannot write to {self.folder} ({error.strerror}), so an interruption would lose the work"
             warnings.warn(message, SecateurWarning, stacklevel=2)
 
     def _path(self, name: str) -> Path:
-        return self.folder / f"{digest([self._prefix, name])}.npz"
+        return self.folder / digest([self._prefix, name])
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
@@ -50,7 +51,8 @@ class Series:
             self._held.append(value)
         else:
             try:
-                self._seek(self._length).write(value.ravel().data)
+                (file := self._seek(self._length)).write(value.ravel().data)
+                file.flush()  # or a full disk would be noticed by some later read
             except OSError as error:
                 raise InputError(
                     f"cannot keep the calibration's activations in {self.space.folder}: {error.strerror}. "
@@ -72,9 +74,14 @@ class Series:
     def _seek(self, run: int) -> IO[bytes]:
         if self._file is None:
             self._file = TemporaryFile(prefix="secateur-", dir=self.space.folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
+            weakref.finalize(self, _discard, self._file)
         self._file.seek((run - len(self._held)) * self.type.nbytes)
         return self._file
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing retries a write that failed, which `append` has reported.
+        file.close()
 
 
 @dataclass(frozen=True)

@@ -58,12 +58,13 @@ def survey(
     for number, ((layer, own), report) in enumerate(zip(ladders.items(), parts)):
         report(0.0, f"surveying {layer.name}")
         (data,) = dense.advance([layer.data], weights)
-        if (entry := journal.load(name := f"survey {number}")) is None:
+        if (entry := journal.load(name := f"survey {number} of {layer.source.weight} for {own}")) is None:
             examples, rng = ((x, None) for x in data), np.random.default_rng([seed, number])
             moments = measure(layer, examples, len(data), PATCHES, layer.offset is not None, rng)
             entry = {"spread": np.sqrt(moments.xx.diagonal).reshape(layer.shape[0], 1, *layer.shape[2:])}
             entry["harms"] = _harms(layer, layer.read(weights), moments, own, sensitivities[layer])
             journal.save(name, entry)
+        del data  # before the next is made
         harms = np.split(entry["harms"], np.cumsum([*map(len, own)])[:-1])
         found[layer] = Survey(harms, entry["spread"], sensitivities[layer].importance[..., None, None])
     return found
@@ -90,7 +91,8 @@ def _harms(layer: Layer, whole: Array, moments: Moments, ladders: Ladders, sensi
     old, importance = whole[:, :count].astype(np.float32), sensitivity.importance
     flat = old.reshape(groups, count, -1)
     # What all the filters would lose if they were dropped, over what those few would.
-    worth = importance**2 * np.vecdot(np.square(whole.reshape(groups, filters, -1), dtype=float), moments.xx.diagonal)
+    rows = whole.reshape(groups, filters, -1)
+    worth = importance**2 * np.einsum("gfi,gfi,gi->gf", rows, rows, moments.xx.diagonal[:, 0], dtype=float)
     scale = worth.sum() / (worth[:, :count].sum() or np.inf)
     problem = Problem(old, moments.of_filters(flat), importance[:, :count], restore=layer.shortcut is None)
     fits = list(problem.sketch(ladders))

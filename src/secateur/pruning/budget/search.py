@@ -82,14 +82,14 @@ def for_speed(
     allocation, excesses = tradeoffs.for_saving(wanted), []
     for number in range(REHEARSALS):
         aiming(number / REHEARSALS, "timing the budget")
-        measured = speedup(f"rehearsal {number}", tradeoffs.rehearsal(allocation, model.weights))
+        measured = speedup(f"rehearsal {number} of {allocation}", tradeoffs.rehearsal(allocation, model.weights))
         excesses.append(excess(allocation, measured))
         allocation = tradeoffs.for_saving(wanted + mean(excesses[-2:]))
 
     pruned = sweep(tradeoffs.patterns(allocation), Pruned(), refitting)
     for number, report in enumerate(divided(correcting, [1] * CORRECTIONS)):
         report(0.0, "timing the result")
-        if (measured := speedup(f"result {number}", pruned.changes)) >= target:
+        if (measured := speedup(f"result {number} of {allocation}", pruned.changes)) >= target:
             break
         sparser = tradeoffs.for_saving(wanted + excess(allocation, measured), after=allocation)
         allocation, pruned = sparser, sweep(tradeoffs.patterns(sparser, after=allocation), pruned, report)
@@ -102,13 +102,9 @@ def for_drop(
     """Closes in on the harm at which the drop is `most`, taking the drop to grow as the root of the harm."""
     best, good, bad = Found(tradeoffs.dense, Pruned()), 0.0, inf
     harm = HARM_FOR_A_METRIC if by_metric else HARM_PER_DROP * max(most, 0.01) ** 2
-    tried = {tradeoffs.dense}
+    tried, greatest = {tradeoffs.dense}, tradeoffs.harm(tradeoffs.for_harm(inf))
     for number, report in enumerate(divided(progress, [1] * TRIALS + [0.01] * (MOST_TRIALS - TRIALS))):
-        while (
-            (allocation := tradeoffs.for_harm(harm)) in tried
-            and bad == inf
-            and harm < tradeoffs.harm(tradeoffs.for_harm(inf))
-        ):
+        while (allocation := tradeoffs.for_harm(harm)) in tried and 2 * harm < bad and harm < greatest:
             harm *= 2
         if allocation in tried or (number >= TRIALS and best.pruned.patterns):
             break

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, repeat
+from math import inf, isnan
 from operator import mul
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from secateur.channels.ports import axis_map
 from secateur.ir import Array, Graph, Node
 from secateur.ir.axes import RESULT
-from secateur.ops import Reshape
+from secateur.ops import Reshape, Weight
 from secateur.pruning.report import Fidelity
 
 #: The least unit of a channel that is always 0, as a share of its output's median spread; and of any, of its mean.
@@ -38,7 +39,7 @@ class Gauge:
     @staticmethod
     def observe(y: Array, axis: int | None) -> list[Array]:
         """For each channel in one run: its mean and variance, and how much of it is 0, and outside 0 to 1."""
-        y, others = np.nan_to_num(y, posinf=0, neginf=0), tuple(a for a in range(y.ndim) if a != axis)
+        y, others = np.where(_is_unmasked(y), y, 0), tuple(a for a in range(y.ndim) if a != axis)
         shares = (np.mean(x, others, keepdims=True) for x in (y == 0, (y < 0) | (y > 1)))
         return [y.mean(others, np.float64, keepdims=True), y.var(others, np.float64, keepdims=True), *shares]
 
@@ -60,18 +61,20 @@ class Gauge:
 
 @dataclass(frozen=True)
 class Yardstick:
-    gauges: Mapping[int, Gauge]  #: by the number of each real, non-empty output
+    gauges: Mapping[int, Gauge]  #: by the number of each real output that pruning can change
+    discrete: Sequence[int]  #: the numbers of those that hold integers or booleans
 
     @staticmethod
     def of(graph: Graph, runs: Iterable[Sequence[Array]]) -> Yardstick:
         """From the dense model's outputs in some runs."""
-        axes = _channel_axes(graph)
-        real = {n: axes.get(y) for n, y in enumerate(graph.outputs) if y.dtype.kind == "f" and y.type.size}
+        axes, answers = _channel_axes(graph), _answers(graph)
+        real = {n: axes.get(y) for n, y in answers.items() if y.dtype.kind == "f"}
         records: dict[int, list[list[Array]]] = {n: [] for n in real}
         for outputs in runs:
             for n, axis in real.items():
                 records[n].append(Gauge.observe(outputs[n], axis))
-        return Yardstick({n: Gauge.of(records[n], axis) for n, axis in real.items()})
+        gauges = {n: Gauge.of(records[n], axis) for n, axis in real.items()}
+        return Yardstick(gauges, [n for n in answers if n not in real])
 
     def weight(self, number: int, size: int) -> Array:
         """The squared error is the sum over all outputs of (weight * difference)^2. The output has `size` elements."""
@@ -79,22 +82,29 @@ class Yardstick:
         return np.asarray((gauge.channels / channels / size) ** 0.5 / gauge.spread, np.float32)
 
     def squared_error(self, dense: Sequence[Array], other: Sequence[Array]) -> float:
-        """Elements that the dense model leaves infinite, as a mask does, are left out."""
+        """Elements that the dense model masks are left out.
+
+        Where no output is real, an element that changed at all is off by one unit.
+        """
+        if self.discrete and not self.gauges:
+            return float(np.mean([np.mean(other[n] != dense[n]) for n in self.discrete]))
         total = 0.0
         for n in self.gauges:
             with np.errstate(over="ignore", invalid="ignore"):
                 miss = np.subtract(other[n], dense[n], dtype=float) * self.weight(n, dense[n].size)
-                total += float(np.square(miss).sum(where=np.isfinite(dense[n])))
-        return total
+                total += float(np.square(miss).sum(where=_is_unmasked(dense[n])))
+        return inf if isnan(total) else total
+
+    @property
+    def decisive(self) -> int | None:
+        """The number of the first output that has a choice: of channels, or of integers."""
+        return min((*self.discrete, *(n for n, gauge in self.gauges.items() if gauge.channels > 1)), default=None)
 
     def classes(self, outputs: Sequence[Array]) -> Array | None:
-        """The winner at each position of the first output that has a choice: of channels, or of integers."""
-        for n, y in enumerate(outputs):
-            if (gauge := self.gauges.get(n)) is None and y.size:
-                return y
-            if gauge and gauge.channels > 1:
-                return np.asarray(y.argmax(gauge.axis))
-        return None
+        """The winner at each position of that output."""
+        if (n := self.decisive) is None:
+            return None
+        return np.asarray(outputs[n].argmax(self.gauges[n].axis)) if n in self.gauges else outputs[n]
 
     def compare(
         self, dense: Iterable[Sequence[Array]], other: Iterable[Sequence[Array]], labels: Iterable[Array] | None = None
@@ -114,6 +124,20 @@ class Yardstick:
         top1 = (hits / known).tolist() if known else (None, None)
         agreement = float(np.mean(agreements)) if agreements else None
         return Fidelity(len(errors), agreement, float(np.sqrt(np.mean(errors))), *top1)
+
+
+def _is_unmasked(y: Array) -> Array:
+    """Masks write an infinity, or the most extreme number that the type has."""
+    return np.asarray(np.abs(y) < np.finfo(y.dtype).max)
+
+
+def _answers(graph: Graph) -> dict[int, Node]:
+    """The outputs that both weights and inputs reach. A shape, or an input passed through, would always agree."""
+    reached: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, Weight) or not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return {n: y for n, y in enumerate(graph.outputs) if y in reached and y.type.size and not y.static}
 
 
 def _channel_axes(graph: Graph) -> dict[Node, int]:

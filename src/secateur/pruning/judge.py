@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import isfinite
+from math import inf, isfinite
+
+import numpy as np
 
 from secateur.compiler import Options, compile_graph
 from secateur.engine import compile
 from secateur.errors import OptionError
-from secateur.ir import Array
+from secateur.ir import Array, Graph
 from secateur.model import Model
 from secateur.pruning.fidelity import Yardstick
 from secateur.pruning.goal import Metric
@@ -21,20 +23,26 @@ from secateur.pruning.subject import Subject
 RUNS = 96
 
 
+def yardstick_for(graph: Graph, subject: Subject, threads: int | None) -> Yardstick:
+    """For the subject's graph, or for a part of it with the same inputs."""
+    assert subject.samples is not None
+    dense = compile_graph(graph, subject.model.weights, Options(threads))
+    return Yardstick.of(graph, (dense.run(subject.samples[run]) for run in subject.samples.order()[:RUNS]))
+
+
 class Judge:
     def __init__(self, subject: Subject, metric: Metric | None, threads: int | None) -> None:
-        assert subject.samples is not None
         self._subject, self._metric, self._threads = subject, metric, threads
-        dense = compile_graph(subject.trace.graph, subject.model.weights, Options(threads))
-        some = (dense.run(subject.samples[run]) for run in subject.samples.order()[:RUNS])
-        self.yardstick = Yardstick.of(subject.trace.graph, some)
-        self._dense = self._recorded(map(dense.run, subject.held_out or ()))
+        self.yardstick = yardstick_for(subject.trace.graph, subject, threads)
+        self._dense = self._recorded(self._answers({}))
         self._dense_score = self._score(subject.model)
+        if self._dense_score is not None and not isfinite(self._dense_score):
+            raise OptionError(f"metric must return a finite number, but gave {self._dense_score} for the dense model")
 
     @property
     def can_tell(self) -> bool:
         """Whether there is a drop to measure."""
-        return bool(self._metric) or (len(self._dense) > 0 and self.yardstick.classes(self._dense[0]) is not None)
+        return self._metric is not None or (len(self._dense) > 0 and self.yardstick.decisive is not None)
 
     def fidelity(self, changes: Mapping[str, Array]) -> Fidelity | None:
         if self._subject.held_out is None:
@@ -46,18 +54,25 @@ class Judge:
         return self.yardstick.compare(self._dense, self._answers(changes), self._subject.held_out.labels)
 
     def drop(self, changes: Mapping[str, Array]) -> float:
-        """In the user's metric, or else in agreement."""
-        if self._dense_score is not None:
-            return self._dense_score - (self._score(self._model(changes)) or 0)
-        return 1 - (self.compared(changes).agreement or 0)
+        """In the user's metric, or else in agreement. A model too damaged to score, as by 0 / 0, has lost all."""
+        if self._dense_score is None:
+            before, after = 1.0, self.compared(changes).agreement
+        else:
+            before, after = self._dense_score, self._score(self._model(changes))
+        return before - after if after is not None and isfinite(after) else inf
 
     def projected(self, changes: Mapping[str, Array], factors: list[float]) -> list[Fidelity]:
-        """For models whose outputs are off in the same way as this one's, but by so many times as much."""
-        answers, real = self._recorded(self._answers(changes)), self.yardstick.gauges
+        """For models whose outputs are off in the same way as this one's, but by so many times as much.
+
+        Integers cannot be scaled, so there are none if the answers are integers.
+        """
+        if not (real := self.yardstick.gauges) or self.yardstick.decisive in self.yardstick.discrete:
+            return []
+        answers = self._recorded(self._answers(changes))
 
         def scaled(factor: float) -> Iterator[list[Array]]:
             for run in zip(self._dense, answers):
-                yield [a + factor * (b - a) if n in real else b for n, (a, b) in enumerate(zip(*run))]
+                yield [_extrapolated(a, b, factor) if n in real else b for n, (a, b) in enumerate(zip(*run))]
 
         return [self.yardstick.compare(self._dense, scaled(factor)) for factor in factors]
 
@@ -82,9 +97,11 @@ class Judge:
         subject = self._subject
         result = self._metric(compile(model, shapes=subject.shapes, outputs=subject.outputs, threads=self._threads))
         try:
-            score = float(result)
+            return float(result)
         except (TypeError, ValueError) as error:
             raise OptionError(f"metric must return a number, but gave {result!r:.60}") from error
-        if not isfinite(score):
-            raise OptionError(f"metric must return a finite number, but gave {score}")
-        return score
+
+
+def _extrapolated(start: Array, end: Array, factor: float) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.where(start == end, start, start + factor * (end - start))

@@ -6,6 +6,7 @@ sum(gradient * error) is on average the squared output error that this error cau
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -13,11 +14,14 @@ from itertools import cycle, islice
 import numpy as np
 
 from secateur.autodiff import pullback
+from secateur.autodiff.sweep import working
 from secateur.compiler import Options, compile_graph
-from secateur.ir import F32, Array, Graph, Node, TensorType
+from secateur.errors import CompilerError, SecateurWarning, UnsupportedError
+from secateur.ir import F32, Array, Graph, Node, TensorType, ancestry
 from secateur.ops import Conv, Input, build
 from secateur.pruning.effort import running
 from secateur.pruning.fidelity import Yardstick
+from secateur.pruning.judge import yardstick_for
 from secateur.pruning.layers import Layer, Product
 from secateur.pruning.progress import Progress
 from secateur.pruning.series import Series
@@ -65,21 +69,29 @@ def sensitivities(
     graph, samples = subject.trace.graph, subject.samples
     assert samples is not None
     progress(0.0, "weighing the layers")
+    if yardstick.discrete:
+        graph = _before_decisions(graph)
+        yardstick = yardstick_for(graph, subject, threads)
     outputs = [graph.outputs[n] for n in yardstick.gauges]
-    seeds = [Input(f"cotangent {n}", y.type)() for n, y in enumerate(outputs)]
+    seeds = [Input(f"cotangent {n}", TensorType(working(y.dtype), y.shape))() for n, y in enumerate(outputs)]
     scales = [yardstick.weight(n, graph.outputs[n].type.size) for n in yardstick.gauges]
     gradients = [build.cast(g, F32) for g in pullback(outputs, seeds, [layer.node for layer in layers])]
     powers = [_per_filter(layer, g * g) for layer, g in zip(layers, gradients)]
     probes = [node for layer, g in zip(layers, gradients) if probed for node in _probe(layer, g)]
     program = Graph((*graph.inputs, *seeds), (*powers, *probes))
-    backward = compile_graph(program, subject.model.weights, Options(threads=threads, sparse="never"))
+    try:
+        backward = compile_graph(program, subject.model.weights, Options(threads=threads, sparse="never"))
+    except (UnsupportedError, CompilerError) as error:
+        message = f"the model's gradients cannot be compiled ({error}), so layers are weighed by their norms alone"
+        warnings.warn(message, SecateurWarning, stacklevel=4)
+        return {layer: _by_norm(layer) for layer in layers}
 
     rng, sums = np.random.default_rng(seed), [np.zeros(node.shape) for node in powers]
     kept = [Series(node.type, samples.space) for node in probes]
     runs = _runs(len(samples))
     for run, inputs in enumerate(islice(cycle(samples.order()), runs)):
         progress(run / runs, "weighing the layers")
-        signs = [np.where(rng.random(y.shape) < 0.5, x, -x).astype(y.dtype) for y, x in zip(outputs, scales)]
+        signs = [np.where(rng.random(y.shape) < 0.5, x, -x).astype(y.dtype) for y, x in zip(seeds, scales)]
         results = [np.nan_to_num(x, posinf=0, neginf=0) for x in backward.run([*samples[inputs], *signs])]
         for total, power in zip(sums, results):
             total += power / runs
@@ -100,13 +112,27 @@ def _runs(samples: int) -> int:
     return min(RUNS, max(samples, RUNS // 6))
 
 
+def _before_decisions(graph: Graph) -> Graph:
+    """With the real tensors that an integer output is decided by in its place: for an argmax, the scores."""
+
+    def is_real(node: Node) -> bool:
+        return node.dtype.kind == "f"
+
+    return Graph(graph.inputs, tuple(x for x in ancestry(graph.outputs, stop=is_real) if is_real(x) and not x.static))
+
+
 def _settled(layer: Layer, power: Array, probes: Probes | None) -> Sensitivity:
-    """No gradient passes a rounding or an argmax. A layer behind one is weighed by its norm alone."""
-    gains = layer.gains
+    """No gradient passes a rounding. A layer behind one is weighed by its norm alone."""
     if not power.any():
-        return Sensitivity(gains / (np.linalg.norm(gains) or 1), None)
+        return _by_norm(layer)
+    gains = layer.gains
     past_norm = np.divide(power, gains**2, out=np.zeros_like(power), where=gains**2 > 0)
     return Sensitivity(np.sqrt(power + LEAST * np.median(past_norm) * gains**2), probes)
+
+
+def _by_norm(layer: Layer) -> Sensitivity:
+    gains = layer.gains
+    return Sensitivity(gains / (np.linalg.norm(gains) or 1), None)
 
 
 def _per_filter(layer: Layer, x: Node) -> Node:

@@ -20,7 +20,7 @@ def curve(
     fidelity: Fidelity,
     project: Callable[[list[float]], list[Fidelity]],
 ) -> tuple[Point, ...]:
-    """`project` says how models would do whose errors are some multiples of the chosen one's."""
+    """`project` says how models would do whose errors are some multiples of the chosen one's, if it can tell."""
     points = [Point(1.0, None if fidelity.agreement is None else 1.0, 0.0, estimated=False)]
     points.append(Point(speed.speedup, fidelity.agreement, fidelity.error, speed.estimated))
     saved, harm = tradeoffs.saving(chosen), tradeoffs.harm(chosen)

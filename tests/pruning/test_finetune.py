@@ -24,12 +24,12 @@ from secateur.pruning.subject import examine
 
 pytestmark = pytest.mark.filterwarnings("ignore:too few calibration samples")
 
-X = samples(64, 3, 8, 8)
+X, STEPS = samples(64, 3, 8, 8), 500
 
 
 def tuned(dense, calibration=X, pruned=None, **options):
     pruned = pruned or by_magnitude(dense, sparsity=0.5)
-    options = {"steps": 150, "threads": 1} | options
+    options = {"steps": 60, "threads": 1} | options
     return pruned, secateur.finetune(pruned, teacher=dense, calibration=calibration, **options)
 
 
@@ -69,10 +69,10 @@ def test_steps_are_those_of_pytorchs_adam():
 @pytest.mark.parametrize(("batch", "dtype"), [("batch", np.float32), (1, np.float32), ("batch", np.float16)])
 def test_it_mends_a_residual_net_and_leaves_the_norms_statistics(tmp_path, batch, dtype):
     dense = residual_net(batch, dtype)
-    pruned, model = tuned(dense, X.astype(dtype))
+    pruned, model = tuned(dense, X.astype(dtype), steps=STEPS)
     assert_mended(dense, pruned, model, tmp_path, x=samples(1, 3, 8, 8, seed=1).astype(dtype))
     assert not {name for name in changed(pruned, model) if name.endswith((".var", ".mean"))}
-    assert model.report.steps == 150 and model.report.loss_after < model.report.loss_before
+    assert model.report.steps == STEPS and model.report.loss_after < model.report.loss_before
     assert model.report.fidelity.runs == 8
 
 
@@ -86,7 +86,7 @@ def test_volumes_with_several_inputs_and_outputs(tmp_path):
     x, z = samples(33, 8, 4, 6, 6) + 2, samples(33, 12) + 2
     x[:, 1::2], z[:, 1::2] = x[:, ::2], z[:, ::2]
     pruned = by_magnitude(dense, sparsity=0.5, include=["grouped", "up", "boxes"])
-    _, model = tuned(dense, {"x": x[1:], "z": z[1:]}, pruned, steps=300)
+    _, model = tuned(dense, {"x": x[1:], "z": z[1:]}, pruned, steps=1000)
     assert_mended(dense, pruned, model, tmp_path, 0.9, x=x[:1], z=z[:1])
 
 
@@ -111,7 +111,7 @@ def test_a_permuted_students_channels_are_matched():
         np.testing.assert_allclose(
             ours[weight > 0], (theirs if order is None else theirs[order])[weight > 0], atol=1e-5
         )
-    _, model = tuned(dense, pruned=by_magnitude(moved, pattern="2:4", permute=False))
+    _, model = tuned(dense, pruned=by_magnitude(moved, pattern="2:4", permute=False), steps=STEPS)
     assert model.report.loss_after < model.report.loss_before / 2
 
 
@@ -137,7 +137,7 @@ def test_a_course_that_does_harm_stops_early_and_changes_nothing(monkeypatch, ra
     monkeypatch.setattr(course, "RATE", rate)
     pruned, model = tuned(residual_net())
     assert not changed(pruned, model)
-    assert model.report.steps < 150 and model.report.loss_after == model.report.loss_before
+    assert model.report.steps < 60 and model.report.loss_after == model.report.loss_before
 
 
 def test_an_interrupted_course_resumes_to_the_same_bits(tmp_path):

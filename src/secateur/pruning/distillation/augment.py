@@ -15,8 +15,6 @@ from secateur.pruning.series import Samples, Series
 LEAST_SIDE = 0.6
 #: The most by which a crop stretches one side against another, as a logarithm.
 STRETCH = 0.2
-MIX = 0.0
-MOSAIC = 0.0
 
 #: A picture has at least so many pixels along each side, and neighbours are at least so correlated.
 FEWEST_PIXELS, SMOOTHNESS = 16, 0.5
@@ -34,20 +32,7 @@ class Augmenter:
     def applies(self) -> bool:
         return any(self.axes)
 
-    def varied(self, run: Sequence[Array], other: Sequence[Array], rng: np.random.Generator) -> list[Array]:
-        first = self._cropped(run, rng)
-        if rng.random() < MIX:
-            share = rng.uniform(0, 0.5)
-            return [(x + np.float32(share) * (y - x)) for x, y in zip(first, self._cropped(other, rng))]
-        if rng.random() < MOSAIC:
-            (x,), (y,) = first, self._cropped(other, rng)
-            x, axis = x.copy(), rng.integers(2, 4)
-            cut = int(x.shape[axis] * rng.uniform(0.3, 0.7))
-            x.swapaxes(0, axis)[:cut] = y.swapaxes(0, axis)[:cut]
-            return [x]
-        return first
-
-    def _cropped(self, run: Sequence[Array], rng: np.random.Generator) -> list[Array]:
+    def varied(self, run: Sequence[Array], rng: np.random.Generator) -> list[Array]:
         """All of a run's pictures get the same crop, and the same flip from left to right."""
         sides = np.minimum(rng.uniform(LEAST_SIDE, 1) * np.exp(STRETCH * rng.uniform(-0.5, 0.5, 3)), 1)
         starts, mirrored = rng.uniform(0, 1 - sides), rng.random() < 0.5

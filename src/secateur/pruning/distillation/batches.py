@@ -32,5 +32,4 @@ class Batches:
         labels = [self.samples.labels[index].ravel()] if self.labelled and self.samples.labels else []
         if not self.augmenter.applies or (labels and rng.random() < 0.5):
             return [*run, *labels]
-        other = self.samples[int(rng.integers(len(self.samples)))]
-        return [*self.augmenter.varied(run, other, rng), *(np.full_like(x, -1) for x in labels)]
+        return [*self.augmenter.varied(run, rng), *(np.full_like(x, -1) for x in labels)]

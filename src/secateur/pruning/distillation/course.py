@@ -14,15 +14,15 @@ from secateur.pruning.journal import Journal
 from secateur.pruning.progress import Progress
 
 #: The longest step, as a share of the size of a filter's weights.
-RATE = 4e-3
+RATE = 1e-3
 #: The rate rises for this many steps, and then falls in a line to 0 at the end.
 WARM_UP = 10
 #: How far through the course the weights are tried on held-out runs.
 TRIALS = (0.25, 0.6, 1.0)
-#: After a trial that is worse than the start, training goes back to the best weights with this share of the rate.
-RETREAT = 0.25
-#: It ends after so many such trials.
+#: A course ends after so many trials that are no better than the start.
 PATIENCE = 2
+#: A trial that is worse by the first factor goes back to the best weights, and scales the rate by the second.
+HARM, RETREAT = 1.1, 0.25
 #: Seconds between records.
 RECORD_EVERY = 60.0
 
@@ -41,6 +41,7 @@ class Standing:
     age: int = 0  #: the steps since Adam was at rest
     trials: int = 0
     failures: int = 0
+    retreats: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,8 @@ class State:
 
 @dataclass(frozen=True)
 class Course:
-    step: Callable[
-        [int, Array, Sequence[Array]], Sequence[Array]
-    ]  #: from a number, a rate and Adam's state to the next
+    #: Takes a step's number, its rate and Adam's state, and gives the next state, which lasts for one more step.
+    step: Callable[[int, Array, Sequence[Array]], Sequence[Array]]
     judge: Callable[[Sequence[Array]], float]  #: the held-out loss of the parameters' values
     seconds: float
     steps: float
@@ -100,7 +100,7 @@ class Course:
         now, start = state.standing, monotonic()
         if seconds_left <= 0:
             return replace(state, standing=replace(now, done=1.0, trials=len(TRIALS) - 1))
-        rate = RATE * RETREAT**now.failures * min(1, (now.age + 1) / WARM_UP) * (1 - now.done)
+        rate = RATE * RETREAT**now.retreats * min(1, (now.age + 1) / WARM_UP) * (1 - now.done)
         adam = self.step(now.steps, Adam.unbiased(rate, now.age), state.adam)
         by_time = now.done + (1 - now.done) * (monotonic() - start) / seconds_left
         done = min(1.0, max(by_time, (now.steps + 1) / self.steps))
@@ -108,9 +108,11 @@ class Course:
 
     def _tried(self, state: State) -> State:
         now, values = state.standing, Adam.values(state.adam)
-        now, loss = replace(now, trials=sum(now.done >= trial for trial in TRIALS)), self.judge(values)
+        loss = self.judge(values) if now.age else now.best_loss
+        trials, failures = sum(now.done >= trial for trial in TRIALS), now.failures + (loss >= now.first_loss)
+        now = replace(now, trials=trials, failures=failures)
         if loss < now.best_loss:
             return State(replace(now, best_loss=loss), state.adam, [value.copy() for value in values])
-        if loss < now.first_loss:
-            return replace(state, standing=now)
-        return State(replace(now, age=0, failures=now.failures + 1), Adam.at_rest(state.best), state.best)
+        if loss > HARM * now.first_loss:
+            return State(replace(now, age=0, retreats=now.retreats + 1), Adam.at_rest(state.best), state.best)
+        return replace(state, standing=now)

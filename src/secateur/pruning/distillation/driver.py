@@ -2,12 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from secateur.errors import InputError, OptionError, SecateurWarning
-from secateur.ir import Array, graph_text
+from secateur.ir import Array
 from secateur.model import Loadable, Model, check, load, resolve_shapes, signature, trace, with_report
 from secateur.pruning.annealing import Budget
 from secateur.pruning.calibration import Calibration, Labels, Preprocessing
@@ -71,7 +71,7 @@ def finetune(
     yardstick = Yardstick.of(student.trace.graph, theirs.run(map(samples.__getitem__, some(samples, 64))))
     if not yardstick.gauges:
         raise OptionError("no output holds real numbers, so none has a gradient: cut the model with `outputs`")
-    with journal_of(chain(["finetune", budget, seed], _contents(student, master)), folder) as journal:
+    with journal_of(chain(["finetune", budget, seed], student.contents(), master.contents()), folder) as journal:
         changes, report = Tuition(student, master, yardstick, ours.weights, threads).run(
             budget, journal, seed, progress
         )
@@ -119,11 +119,3 @@ def _alongside(teacher: Model, student: Subject) -> Subject:
         if found != wanted:
             raise InputError(f"the teacher's {side} must be like the model's, {wanted}, but they are {found}")
     return replace(student, model=teacher, shapes=shapes, values=values, trace=traced)
-
-
-def _contents(student: Subject, teacher: Subject) -> Iterator[object]:
-    for subject in student, teacher:
-        yield graph_text(subject.trace.graph)
-        yield from subject.model.weights.values()
-    for samples in filter(None, (student.samples, student.held_out)):
-        yield from chain(*samples.inputs, samples.labels or ())

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from secateur.frontends.compose.movement import gather, iota
 from secateur.frontends.compose.norms import along, log_softmax
 from secateur.frontends.compose.pointwise import equal
@@ -16,11 +18,8 @@ from secateur.pruning.series import Series
 
 #: What each term counts for, beside the outputs' squared error.
 RANKING = 1.0
-BLOCKS = 1.0
+BLOCKS = 10.0
 LABELS = 0.5
-
-#: Scores are softened by this many times their spread.
-TEMPERATURE = 1.0
 
 #: Channels whose spreads differ by more than this factor are in different units, and do not compete.
 ALIKE = 16
@@ -60,12 +59,14 @@ class Objective:
         return loss
 
     def at_checkpoints(self, student: Sequence[Node], teacher: Sequence[Node]) -> Node:
+        """Later blocks count for more, which leaves the earlier ones free to serve them."""
         loss = build.constant(0, F32)
-        for checkpoint, y, target in zip(self.checkpoints, student, teacher, strict=True):
+        shares = np.square(np.arange(1.0, len(self.checkpoints) + 1))
+        for checkpoint, share, y, target in zip(self.checkpoints, shares / shares.sum(), student, teacher, strict=True):
             if checkpoint.order is not None:
                 target = gather(target, checkpoint.axis, build.constant(checkpoint.order))
             miss = build.cast(y, F32) - build.cast(target, F32)
-            weight = checkpoint.weight * (BLOCKS * y.shape[checkpoint.axis] / y.type.size / len(self.checkpoints))
+            weight = checkpoint.weight * (BLOCKS * share * y.shape[checkpoint.axis] / y.type.size)
             loss += _total(miss * miss * along(build.constant(weight, F32), checkpoint.axis, y))
         return loss
 
@@ -84,10 +85,11 @@ def _competes(gauge: Gauge) -> bool:
 
 
 def _log_shares(y: Node, gauge: Gauge, softened: bool) -> Node:
+    """Softened scores are in units of their spread, so their scale does not matter."""
     assert gauge.axis is not None
     if _are_probabilities(gauge):
         return log_softmax(build.elementwise("log", y + 1e-12), [gauge.axis])
-    return log_softmax(y / (TEMPERATURE * float(gauge.spread.mean())) if softened else y, [gauge.axis])
+    return log_softmax(y / float(gauge.spread.mean()) if softened else y, [gauge.axis])
 
 
 def _divergence(y: Node, target: Node, gauge: Gauge) -> Node:

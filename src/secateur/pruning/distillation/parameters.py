@@ -1,8 +1,8 @@
 """What training moves in a layer, and how that goes back into the model's weights.
 
 A layer computes w (x - mean) + level, where `mean` is the average of its input. That is the same layer, but a change
-to w no longer moves the result's average. After a ReLU the mean is by far the stiffest direction, and without it the
-steps can be several times as long.
+to w no longer moves the result's average. After a ReLU the mean is by far the stiffest direction, in which Adam's noise
+would otherwise add up over all of a filter's weights.
 """
 
 from __future__ import annotations
@@ -17,9 +17,6 @@ from secateur.ir import Array, Node, TensorType
 from secateur.ops import Conv, Input, build
 from secateur.pruning.distillation.network import Moments
 from secateur.pruning.layers import Layer
-
-CENTRE = 1.0
-LEVEL = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +46,12 @@ class Trainee:
         name, values = layer.source.weight, np.ascontiguousarray(layer.read(weights).transpose(3, 2, 0, 1))
         mean, variance = (np.asarray(x.reshape(groups, depth).T[None, :, :, None], values.dtype) for x in data)
         if isinstance(layer.node.op, Conv):
-            mean = CENTRE * mean / prod(layer.node.op.input_dilations)  # The other taps meet zeros.
+            mean = mean / prod(layer.node.op.input_dilations)  # The other taps meet zeros.
         squares, kept = np.square(values), np.maximum(_by_filter(values != 0), 1)
         matrix = Parameter.of(f"matrix of {name}", values, np.sqrt(_by_filter(squares) / kept), masked=True)
         if layer.offset is None:
             return Trainee(layer, matrix, None, mean)
-        spread = LEVEL * np.sqrt(_by_filter(squares * variance))
+        spread = np.sqrt(_by_filter(squares * variance))
         return Trainee(layer, matrix, Parameter.of(f"level of {name}", _by_filter(values * mean), spread, False), mean)
 
     @property

@@ -73,12 +73,13 @@ class Tuition:
         loss = judge.loss(self._student)
         trial_seconds = monotonic() - before
         state = State.load(journal, start) or State(Standing(loss, loss), Adam.at_rest(start), start)
-        if self._trainees and loss > 0 and 0 not in (budget.seconds, budget.steps):
+        too_late = budget.seconds is not None and monotonic() + trial_seconds >= self._began + budget.seconds
+        if self._trainees and loss > 0 and budget.steps != 0 and not too_late:
             course = self._course(judge, budget, journal, seed, progress)
             state = course.run(state, self._began, trial_seconds)
-        end = state.standing
+        end, seconds = state.standing, max(state.standing.seconds, monotonic() - self._began)
         changes = self._written(state.best) if end.best_loss < end.first_loss else {}
-        return changes, FinetuneReport(end.steps, end.seconds, end.first_loss, end.best_loss)
+        return changes, FinetuneReport(end.steps, seconds, end.first_loss, end.best_loss)
 
     def _course(self, judge: Judge, budget: Budget, journal: Journal, seed: int, progress: Progress) -> Course:
         runs, ours, theirs = batched(*self._subjects)

@@ -215,3 +215,10 @@ def test_another_job_takes_nothing_from_an_interrupted_one(tmp_path):
 def test_a_wrong_goal_is_refused(request_, message):
     with pytest.raises(secateur.SecateurError, match=message):
         secateur.prune(network(), **request_)
+
+
+def test_it_finetunes_unasked_only_where_the_refit_leaves_much_to_mend():
+    data = samples(160, 8, 12, 12) + 2 * samples(160, 8, 1, 1, seed=1)
+    assert secateur.prune(network(), sparsity={"loud": 0.5}, calibration=data).report.finetune is None
+    ruined = secateur.prune(network(), sparsity={"loud": 0.997}, calibration=data)
+    assert ruined.report.finetune.loss_after < ruined.report.finetune.loss_before and zeros(ruined)["loud"] >= 0.997

@@ -161,6 +161,7 @@ def test_spilled_samples_give_the_same_bits(monkeypatch):
     assert not changed(held, tuned(residual_net(), steps=20)[1])
 
 
+@pytest.mark.filterwarnings("ignore:.*too few to finetune")
 def test_time_limits():
     pruned, model = tuned(residual_net(), steps=None, seconds=0)
     assert model.report.steps == 0 and not changed(pruned, model)
@@ -172,7 +173,7 @@ def test_within_prune_only_the_pruned_layers_are_trained(tmp_path):
     subject = examine(residual_net(), X, None, None, None, hold_out=True)
     yardstick = Yardstick.of(subject.trace.graph, Network(subject.trace, subject.model.weights, 1).run(subject.samples))
     student = {"second.w": by_magnitude(subject.model, sparsity=0.5).weights["second.w"]}
-    options = {"seconds": None, "steps": 30, "threads": 1, "seed": 0, "progress": silent}
+    options = {"seconds": None, "epochs": 2, "threads": 1, "seed": 0, "progress": silent}
     weights, report = distil(subject, student, yardstick, journal=Journal(tmp_path), **options)
     assert set(weights) == {"second.w", "norm2.shift"} and report.loss_after < report.loss_before
 

@@ -3,6 +3,7 @@ import pytest
 
 from secateur.ir import F32, TensorType
 from secateur.ops import Input, Weight, build, evaluate
+from secateur.pruning import solver
 from secateur.pruning.layers import Product
 from secateur.pruning.moments import accumulate, collect, sample_patches
 from secateur.pruning.patterns import parse_pattern
@@ -107,3 +108,21 @@ def test_a_wide_layer_does_not_learn_noise_by_heart():
     new = Problem(old.reshape(1, 8, 200, 1), moments, np.ones((1, 8)), False).solve(parse_pattern("unstructured", 0))
     plain = np.linalg.lstsq(x.T, y.T)[0].T
     assert np.linalg.norm(new.matrix.reshape(8, 200) - old) < 0.5 * np.linalg.norm(plain - old)
+
+
+def test_a_huge_layer_is_solved_in_bands_to_the_same_end(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, old = rng.standard_normal((16, 500)), rng.standard_normal((12, 16))
+
+    def solve():
+        moments = accumulate([(np.float32(x[None]), np.float32(old @ x)[None])], centred=True)
+        return solver.fit(
+            old.reshape(1, 12, 16, 1), moments, parse_pattern("2:4-transposable", None), np.ones((1, 12)), True
+        )
+
+    whole = solve()
+    monkeypatch.setattr(solver, "BAND", 100)
+    banded = solve()
+    residual = banded.matrix.reshape(12, 16) @ x + banded.shift.T - old @ x
+    assert np.square(residual).mean() == pytest.approx(whole.misses.mean(), rel=0.05)
+    assert parse_pattern("2:4-transposable", None).conforms(banded.matrix)

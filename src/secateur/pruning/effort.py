@@ -25,6 +25,11 @@ def running(layers: Iterable[Product], runs: int) -> float:
     return sum(runs * (2 * positions(x) * prod(x.shape) + MOVING * x.node.type.size) + COMPILING for x in layers)
 
 
+def training(layers: Iterable[Product], runs: int) -> float:
+    """Of one pass of distillation: the teacher, the student and two gradients."""
+    return 4 * runs * sum(2 * positions(x) * prod(x.shape) for x in layers)
+
+
 def fitting(layer: Product, runs: int, patches: int, filters: int, products: int) -> float:
     """Of a layer's moments and inverses, and so many products of its filters with them."""
     (groups, own, depth, taps), patches = layer.shape, min(patches, runs * positions(layer))
@@ -38,17 +43,22 @@ def operations_in(seconds: float, threads: int | None) -> float:
     return EFFICIENCY * machine.context.target.vector_bytes * seconds / machine.seconds(1)
 
 
-def forecast(operations: float, graph: Graph, samples: Samples, threads: int | None) -> str:
+def forecast(operations: float, finetuning: float, graph: Graph, samples: Samples, threads: int | None) -> str:
     """A sentence for the user, and a warning if the disk looks too small."""
-    seconds, folder = operations / operations_in(1, threads), samples.space.folder
+    seconds, more = (count / operations_in(1, threads) for count in (operations, finetuning))
+    folder = samples.space.folder
     disk = max(2 * len(samples) * _widest_cut(graph) - MEMORY, 0)
     with suppress(OSError):  # Writing there will say what is wrong.
         if disk > (free := shutil.disk_usage(folder).free):
             message = f"the activations may need {disk / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB free"
             warnings.warn(f"{message}: use fewer samples, or set workdir (--workdir)", SecateurWarning, stacklevel=3)
-    time = f"about {round(seconds / 60)} minutes" if seconds > 90 else "about a minute" if seconds > 30 else "seconds"
+    time = _duration(seconds) + (f" ({_duration(seconds + more)} if finetuning pays)" if more > 30 else "")
     room = f"up to {disk / 1e9 + 0.05:.1f} GB of temporary files in {folder}" if disk else "no temporary files"
     return f"expect this to take {time}, and {room}"
+
+
+def _duration(seconds: float) -> str:
+    return f"about {round(seconds / 60)} minutes" if seconds > 90 else "about a minute" if seconds > 30 else "seconds"
 
 
 def _widest_cut(graph: Graph) -> int:

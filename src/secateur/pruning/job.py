@@ -19,7 +19,8 @@ from secateur.pruning.budget.curve import curve
 from secateur.pruning.budget.menu import Menu, Offer
 from secateur.pruning.budget.tradeoffs import Tradeoffs
 from secateur.pruning.distillation.driver import distil
-from secateur.pruning.effort import forecast, operations_in, running
+from secateur.pruning.distillation.tuition import EPOCHS
+from secateur.pruning.effort import forecast, operations_in, running, training
 from secateur.pruning.goal import Goal
 from secateur.pruning.journal import Journal
 from secateur.pruning.judge import Judge
@@ -34,7 +35,10 @@ from secateur.pruning.subject import Subject
 from secateur.runtime.profile import Profile
 
 #: Unasked, it finetunes only where the refit leaves this much output error, and so many runs are held out to tell.
-WORTH_MENDING, FEWEST_HELD_OUT = 0.02, 16
+WORTH_MENDING, FEWEST_HELD_OUT = 0.5, 16
+
+#: It then spends at most so many operations, and memory limits it to models of so many weights.
+TUNING_EFFORT, MOST_TUNED = 7e13, 1 << 26
 
 NO_GAIN, DEARER_HERE = "zeros would make it no faster", "the time that it could save is not worth the harm"
 
@@ -62,7 +66,8 @@ class Job:
 
         efforts = self._efforts(chosen, menus)
         if subject.samples:
-            progress(0.0, forecast(sum(efforts), subject.trace.graph, subject.samples, self.threads))
+            maybe = efforts[-2] if goal.finetune is None else 0
+            progress(0.0, forecast(sum(efforts) - maybe, maybe, subject.trace.graph, subject.samples, self.threads))
         weighing, surveying, refitting, tuning, measuring = divided(progress, efforts)
 
         ladders = {layer: menu.ladders for layer, menu in menus.items()}
@@ -73,10 +78,8 @@ class Job:
             sweep: Sweep = Refit(subject, {x: senses[x].importance for x in chosen}, self.journal, *arguments).sweep
             del senses  # whose probes take room that the refit can use
         else:
-            surveys, sweep = (
-                harm.survey_blind(subject.model.weights, ladders),
-                partial(by_magnitude, subject.model.weights),
-            )
+            surveys = harm.survey_blind(subject.model.weights, ladders)
+            sweep = partial(by_magnitude, subject.model.weights)
 
         if goal.budgeted:
             tradeoffs = Tradeoffs(menus, surveys, self._costs.total, self._costs.model(self._densities))
@@ -132,12 +135,13 @@ class Job:
         """Of each stage."""
         if (samples := self.subject.samples) is None:
             return [0, 0, 1, 0, 1]
-        runs, sweeps = len(samples), search.TRIALS if self.goal.max_drop is not None else 1
+        runs, seconds = len(samples), self.goal.finetune
+        sweeps = search.TRIALS if self.goal.max_drop is not None else 1
         return [
             sensitivity.effort(self.layers, runs),
             harm.effort({layer: menu.ladders for layer, menu in menus.items()}, runs),
             refit.effort(chosen, runs) * sweeps * (search.LIKELY_EFFORT if menus else 1),
-            operations_in(self._finetuning_seconds, self.threads),
+            self._epochs * training(self.layers, runs) if seconds is None else operations_in(seconds, self.threads),
             running(self.layers, runs // 4),
         ]
 
@@ -150,23 +154,24 @@ class Job:
         return search.for_drop(goal.max_drop, goal.metric is not None, tradeoffs, sweep, self._judge, progress)
 
     @property
-    def _finetuning_seconds(self) -> float:
-        """As asked, or else as foreseen."""
-        if self.goal.finetune is not None:
-            return float(self.goal.finetune)
-        return 0 if len(self.subject.held_out or ()) < FEWEST_HELD_OUT else 1
+    def _epochs(self) -> float:
+        """Of the finetuning that it may do unasked."""
+        samples, held_out = self.subject.samples, self.subject.held_out or ()
+        if not samples or len(held_out) < FEWEST_HELD_OUT or sum(x.operand.type.size for x in self.layers) > MOST_TUNED:
+            return 0
+        return min(EPOCHS, TUNING_EFFORT / (training(self.layers, len(samples)) or 1))
 
     def _finetuned(
         self, changes: Mapping[str, Array], progress: Progress
     ) -> tuple[Mapping[str, Array], FinetuneReport | None]:
         goal = self.goal
-        if not (changes and self._finetuning_seconds and self._judge.yardstick.gauges):
+        if not (changes and (self._epochs if goal.finetune is None else goal.finetune)):
             return changes, None
         if goal.finetune is None and self._judge.compared(changes).error < WORTH_MENDING:
             return changes, None
         journal = self.journal.part(goal.finetune, *changes.values())
         tuned, report = distil(
-            self.subject, changes, self._judge.yardstick, seconds=goal.finetune, steps=None,
+            self.subject, changes, self._judge.yardstick, seconds=goal.finetune, epochs=self._epochs,
             journal=journal, threads=self.threads, seed=self.seed, progress=progress,
         )  # fmt: skip
         if goal.max_drop is not None and self._judge.drop(tuned) > goal.max_drop:  # Its loss is not the user's measure.

@@ -163,7 +163,7 @@ def _examine(product: Product, finder: ChainFinder) -> Layer | Locked:
     source = finder.behind(product.operand, shifts=False)
     if product.is_mirrored:
         reason = "its weight is the left operand of a product"
-    elif source is None:
+    elif source is None or source.start.dtype.kind != "f":
         quantised = product.stored and product.stored.type.dtype.kind in "iu"
         reason = "its weight is quantised" if quantised else "its weight is computed, not stored"
     elif finder.is_frozen(source):

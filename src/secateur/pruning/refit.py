@@ -23,7 +23,7 @@ from secateur.pruning.moments import measure
 from secateur.pruning.patterns import Pattern
 from secateur.pruning.progress import Progress, divided
 from secateur.pruning.series import Series
-from secateur.pruning.solver import PRODUCTS, Problem
+from secateur.pruning.solver import PRODUCTS, fit
 from secateur.pruning.subject import Subject
 
 #: How many patches a layer is fitted on, if the samples have so many.
@@ -94,11 +94,11 @@ class Refit:
         self, layer: Layer, pattern: Pattern, given: list[Series], wanted: list[Series], rng: np.random.Generator
     ) -> dict[str, Array]:
         moments = measure(layer, _examples(layer, given, wanted), len(given[0]), PATCHES, layer.offset is not None, rng)
-        # Before a residual sum the target holds drift that no weights can predict, so its spread is no guide.
         old, gains = layer.read(self.subject.model.weights), layer.gains
-        fit = Problem(old, moments, self.importance[layer], restore=layer.shortcut is None).solve(pattern)
-        error = np.sqrt(np.sum(fit.misses * gains**2) / (np.sum(moments.yy * gains**2) or 1))
-        return {"matrix": fit.matrix, "shift": fit.shift, "error": np.asarray(error)}
+        # Before a residual sum the target holds drift that no weights can predict, so its spread is no guide.
+        found = fit(old, moments, pattern, self.importance[layer], restore=layer.shortcut is None)
+        error = np.sqrt(np.sum(found.misses * gains**2) / (np.sum(moments.yy * gains**2) or 1))
+        return {"matrix": found.matrix, "shift": found.shift, "error": np.asarray(error)}
 
 
 def effort(layers: Sequence[Layer], runs: int) -> float:

@@ -6,23 +6,25 @@ ties the two ever more tightly. So a weight that is dropped early can still come
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from secateur.ir import Array
+from secateur.kernels.sizes import round_up
 from secateur.pruning.moments import Moments
-from secateur.pruning.patterns import Pattern
+from secateur.pruning.patterns import FILTERS, Custom, Pattern, Tiled
 
 #: The least ridge and the most. Between them it grows with the inputs for each patch, times the share of the target
-#: that the old weights miss: that is mostly noise from earlier layers, which a wide layer would learn by heart.
-RIDGE, MOST_RIDGE, RIDGE_PER_NOISE = 0.02, 1.0, 45
+#: that no weights can explain. That is noise from earlier layers, which a wide layer would learn by heart.
+RIDGE, MOST_RIDGE, RIDGE_PER_NOISE = 0.02, 1.0, 90
 
 #: A gentle rise ends in better masks than a steep one does.
 PENALTIES = (0.35, 0.55, 0.85)
 STEPS_PER_PENALTY = 10
-POLISH_STEPS = 8
-PRODUCTS = len(PENALTIES) * STEPS_PER_PENALTY + POLISH_STEPS + 3
+POLISH_STEPS, NOISE_STEPS = 8, 3
+PRODUCTS = len(PENALTIES) * STEPS_PER_PENALTY + POLISH_STEPS + NOISE_STEPS + 4
 
 #: A sketch has one penalty, and few steps for each pattern.
 SKETCH_PENALTY, SKETCH_STEPS, SKETCH_POLISH = 0.4, 5, 2
@@ -36,6 +38,9 @@ LEAST_CONTRIBUTION = 0.01
 #: Least squares shrinks what it cannot predict, and the shrinking compounds through the layers.
 #: A filter is scaled back up to its target's spread, by at most this.
 MOST_RESTORED = 1.5
+
+#: The most weights to solve for at once. The solver holds about ten copies of them.
+BAND = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,20 @@ class Problem:
         self._importance = (importance / (importance.max() or 1)).astype(np.float32)[..., None]
         self._start = old.reshape(moments.yx.shape).astype(np.float32)
         self._alive = self._start != 0
-        self._ridge = _ridge(moments, self._start, self._importance[..., 0])
         self._spread = _input_spread(moments, self._start * self._importance)
         self._start *= self._spread
-        self._goal = moments.yx / self._spread + self._ridge * self._start
         moments.xx.rescale(self._spread)
+        self._hold(RIDGE)
+        self._hold(min(RIDGE + RIDGE_PER_NOISE * self._noise() * self._start.shape[-1] / moments.patches, MOST_RIDGE))
+
+    def _hold(self, ridge: float) -> None:
+        self._ridge, self._goal = ridge, self._moments.yx / self._spread + ridge * self._start
+
+    def _noise(self) -> float:
+        """The share of the target that not even a dense fit explains."""
+        misses = self._finished(self._polished(self._start, self._alive, NOISE_STEPS)).misses
+        weights = np.square(self._importance[..., 0], dtype=float)
+        return float(np.sum(misses * weights) / (np.sum(self._moments.yy * weights) or 1))
 
     def solve(self, pattern: Pattern) -> Fit:
         sparse, force = self._start, np.zeros_like(self._start)
@@ -122,14 +136,23 @@ class Problem:
         return Fit(matrix.reshape(self._shape), moments.y - np.vecdot(matrix, moments.x[:, None]), misses)
 
 
+def fit(old: Array, moments: Moments, pattern: Pattern, importance: Array, restore: bool) -> Fit:
+    """Solves a huge layer in bands of filters, each with the pattern's share of zeros."""
+    if old.size <= BAND or isinstance(pattern, Custom):  # which was promised the whole layer
+        return Problem(old, moments, importance, restore).solve(pattern)
+    filters = old.shape[FILTERS]
+    height = round_up(max(filters * BAND // old.size, 1), pattern.run(FILTERS) if isinstance(pattern, Tiled) else 1)
+    whole = Fit(np.empty(old.shape, np.float32), np.empty_like(moments.y), np.empty_like(moments.yy))
+    for start in range(0, filters, height):
+        at = np.s_[:, start : start + height]
+        part = replace(moments, y=moments.y[at], xx=deepcopy(moments.xx), yx=moments.yx[at], yy=moments.yy[at])
+        band = Problem(old[at], part, importance[at], restore).solve(pattern)
+        whole.matrix[at], whole.shift[at], whole.misses[at] = band.matrix, band.shift, band.misses
+    return whole
+
+
 def _ratio(a: Array, b: Array) -> Array:
     return np.asarray(np.divide(a, b, out=np.zeros_like(a), where=b > 0))
-
-
-def _ridge(moments: Moments, old: Array, importance: Array) -> float:
-    misses = np.maximum(moments.yy + np.vecdot(moments.xx.times(old) - 2 * moments.yx, old), 0)
-    noise = np.sum(misses * importance**2, dtype=float) / (np.sum(moments.yy * importance**2, dtype=float) or 1)
-    return float(min(RIDGE + RIDGE_PER_NOISE * noise * old.shape[-1] / moments.patches, MOST_RIDGE))
 
 
 def _input_spread(moments: Moments, weights: Array) -> Array:

@@ -88,7 +88,7 @@ def distil(
     yardstick: Yardstick,
     *,
     seconds: float | None,
-    steps: int | None,
+    epochs: float,
     journal: Journal,
     threads: int | None,
     seed: int,
@@ -97,7 +97,7 @@ def distil(
     """`subject` is the teacher, and `student` the weights that differ from it. Only their layers are trained."""
     progress(0.0, "preparing to finetune")
     tuition = Tuition(subject.with_weights(student), subject, yardstick, student, threads)
-    changes, report = tuition.run(Budget(seconds, steps), journal, seed, progress)
+    changes, report = tuition.run(Budget(seconds), journal, seed, progress, epochs)
     return {**student, **changes}, report
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from time import monotonic
 
 import numpy as np
 
-from secateur.errors import InputError, ModelError
+from secateur.errors import InputError, ModelError, SecateurWarning
 from secateur.ir import Array
 from secateur.pruning.annealing import Budget
 from secateur.pruning.distillation.adam import Adam
@@ -65,9 +66,9 @@ class Tuition:
         self.objective = Objective.of(yardstick, checkpoints, student.trace.graph, self._samples.labels)
 
     def run(
-        self, budget: Budget, journal: Journal, seed: int, progress: Progress
+        self, budget: Budget, journal: Journal, seed: int, progress: Progress, epochs: float = EPOCHS
     ) -> tuple[dict[str, Array], FinetuneReport]:
-        """The weights that changed. There are none unless the held-out loss fell."""
+        """The weights that changed, if the held-out loss fell. `epochs` is for a budget with no limit."""
         judge, start = Judge(self._student, self._teacher, self._held_out, self.objective), self._adam.start
         before = monotonic()
         loss = judge.loss(self._student)
@@ -75,13 +76,18 @@ class Tuition:
         state = State.load(journal, start) or State(Standing(loss, loss), Adam.at_rest(start), start)
         too_late = budget.seconds is not None and monotonic() + trial_seconds >= self._began + budget.seconds
         if self._trainees and loss > 0 and budget.steps != 0 and not too_late:
-            course = self._course(judge, budget, journal, seed, progress)
+            course = self._course(judge, budget, epochs, journal, seed, progress)
             state = course.run(state, self._began, trial_seconds)
         end, seconds = state.standing, max(state.standing.seconds, monotonic() - self._began)
+        if self._trainees and loss > 0 and budget.seconds and not end.steps:
+            message = f"{budget.seconds:g} seconds were too few to finetune at all, as preparing for it took them"
+            warnings.warn(message, SecateurWarning, stacklevel=3)
         changes = self._written(state.best) if end.best_loss < end.first_loss else {}
         return changes, FinetuneReport(end.steps, seconds, end.first_loss, end.best_loss)
 
-    def _course(self, judge: Judge, budget: Budget, journal: Journal, seed: int, progress: Progress) -> Course:
+    def _course(
+        self, judge: Judge, budget: Budget, epochs: float, journal: Journal, seed: int, progress: Progress
+    ) -> Course:
         runs, ours, theirs = batched(*self._subjects)
         student, teacher = replace(self._student, trace=ours), replace(self._teacher, trace=theirs)
         lesson = compile_lesson(student, teacher, self._trainees, self.objective, self._adam)
@@ -100,7 +106,7 @@ class Tuition:
             except ModelError:  # The weights have outgrown their type.
                 return inf
 
-        steps = budget.steps or (inf if budget.seconds else ceil(EPOCHS * len(self._samples) / runs))
+        steps = budget.steps or (inf if budget.seconds else ceil(epochs * len(self._samples) / runs))
         return Course(step, judged, budget.seconds or inf, steps, journal, progress)
 
     def _written(self, values: Sequence[Array]) -> dict[str, Array]:

@@ -95,7 +95,9 @@ def prune(
         progress(0.0, "reading the calibration")
     subject = examine(model, calibration, preprocess, shapes, outputs, labels=labels, workdir=folder, hold_out=True)
     layers = find_layers(subject.trace, subject.model.weights)
-    selection = select(layers, request, Scope.of(layers, include, exclude), subject.model.weights)
+    scope = Scope.of(layers, include, exclude)
+    spared = frozenset(layer.node for layer in layers if scope.omission(layer))
+    selection = select(layers, request, scope, subject.model.weights)
     selection = settle_channels(subject, selection, threads)
 
     permutation = None
@@ -116,7 +118,8 @@ def prune(
     # A function of the user's may do otherwise next time, so no later job takes up what it began.
     settings = [token_hex() if callable(pattern) else pattern, sparsity, speedup, max_drop, threads, machine, seed]
     with journal_of(chain(settings, _contents(subject, selection)), folder) as journal:
-        changes, report = Job(subject, layers, selection, goal, machine, journal, threads, seed).run(title, progress)
+        job = Job(subject, layers, selection, spared, goal, machine, journal, threads, seed)
+        changes, report = job.run(title, progress)
     progress(1.0, "done")
     return with_report(subject.model.with_weights(changes), replace(report, permutation=permutation))
 

@@ -14,7 +14,7 @@ from secateur.pruning.series import MEMORY, Samples
 from secateur.runtime.profile import Profile
 
 #: What it costs to store and fetch an activation, to gather one into a patch, and to compile a kernel.
-MOVING, GATHERING, COMPILING = 200, 250, 8e9
+MOVING, GATHERING, COMPILING = 400, 250, 2e10
 
 #: The share of the peak that the work reaches.
 EFFICIENCY = 0.7

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from secateur.errors import OptionError, SecateurWarning
-from secateur.ir import Array
+from secateur.ir import Array, Node
 from secateur.model import signature
 from secateur.pruning import refit, sensitivity
 from secateur.pruning.budget import harm, search
@@ -48,6 +48,7 @@ class Job:
     subject: Subject
     layers: Sequence[Layer | Locked]
     selection: Selection
+    spared: frozenset[Node]  #: the layers that the caller left out
     goal: Goal
     machine: Profile | None  #: to prune for, if it is not this one
     journal: Journal
@@ -169,9 +170,12 @@ class Job:
             return changes, None
         if goal.finetune is None and self._judge.compared(changes).error < WORTH_MENDING:
             return changes, None
-        journal = self.journal.part(goal.finetune, *changes.values())
+        # A budget is free to use every layer. Otherwise those that were not pruned keep their values.
+        free = [x for x in self.layers if goal.budgeted and isinstance(x, Layer) and x.node not in self.spared]
+        student = {x.source.weight: self.subject.model.weights[x.source.weight] for x in free} | dict(changes)
+        journal = self.journal.part(goal.finetune, *student.values())
         tuned, report = distil(
-            self.subject, changes, self._judge.yardstick, seconds=goal.finetune, epochs=self._epochs,
+            self.subject, student, self._judge.yardstick, seconds=goal.finetune, epochs=self._epochs,
             journal=journal, threads=self.threads, seed=self.seed, progress=progress,
         )  # fmt: skip
         if goal.max_drop is not None and self._judge.drop(tuned) > goal.max_drop:  # Its loss is not the user's measure.

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import floor, inf
-from statistics import mean
+from statistics import median
 
 import numpy as np
 
@@ -27,6 +27,9 @@ MARGIN = 1.02
 
 #: How often masks alone are timed before a refit, and how often a refit that falls short is pruned further.
 REHEARSALS, CORRECTIONS = 3, 3
+
+#: A correction costs accuracy for good, so a shortfall must hold in the median of so many timings.
+TIMINGS = 5
 
 #: A search for accuracy refits so many times, and more while it has found nothing that is good enough.
 TRIALS, MOST_TRIALS = 4, 7
@@ -84,12 +87,13 @@ def for_speed(
         aiming(number / REHEARSALS, "timing the budget")
         measured = speedup(f"rehearsal {number} of {allocation}", tradeoffs.rehearsal(allocation, model.weights))
         excesses.append(excess(allocation, measured))
-        allocation = tradeoffs.for_saving(wanted + mean(excesses[-2:]))
+        allocation = tradeoffs.for_saving(wanted + median(excesses))
 
     pruned = sweep(tradeoffs.patterns(allocation), Pruned(), refitting)
     for number, report in enumerate(divided(correcting, [1] * CORRECTIONS)):
         report(0.0, "timing the result")
-        if (measured := speedup(f"result {number} of {allocation}", pruned.changes)) >= target:
+        timings = (speedup(f"result {number}, timing {n} of {allocation}", pruned.changes) for n in range(TIMINGS))
+        if (measured := next(timings)) >= target or (measured := median([measured, *timings])) >= target:
             break
         sparser = tradeoffs.for_saving(wanted + excess(allocation, measured), after=allocation)
         allocation, pruned = sparser, sweep(tradeoffs.patterns(sparser, after=allocation), pruned, report)

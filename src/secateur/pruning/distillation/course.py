@@ -21,8 +21,8 @@ WARM_UP = 10
 TRIALS = (0.25, 0.6, 1.0)
 #: A course ends after so many trials that are no better than the start.
 PATIENCE = 2
-#: A trial that is worse by the first factor goes back to the best weights, and scales the rate by the second.
-HARM, RETREAT = 1.1, 0.25
+#: Each such trial goes back to the best weights, and scales the rate by this.
+RETREAT = 0.25
 #: Seconds between records.
 RECORD_EVERY = 60.0
 
@@ -41,7 +41,6 @@ class Standing:
     age: int = 0  #: the steps since Adam was at rest
     trials: int = 0
     failures: int = 0
-    retreats: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Course:
         now, start = state.standing, monotonic()
         if seconds_left <= 0:
             return replace(state, standing=replace(now, done=1.0, trials=len(TRIALS) - 1))
-        rate = RATE * RETREAT**now.retreats * min(1, (now.age + 1) / WARM_UP) * (1 - now.done)
+        rate = RATE * RETREAT**now.failures * min(1, (now.age + 1) / WARM_UP) * (1 - now.done)
         adam = self.step(now.steps, Adam.unbiased(rate, now.age), state.adam)
         by_time = now.done + (1 - now.done) * (monotonic() - start) / seconds_left
         done = min(1.0, max(by_time, (now.steps + 1) / self.steps))
@@ -109,10 +108,10 @@ class Course:
     def _tried(self, state: State) -> State:
         now, values = state.standing, Adam.values(state.adam)
         loss = self.judge(values) if now.age else now.best_loss
-        trials, failures = sum(now.done >= trial for trial in TRIALS), now.failures + (loss >= now.first_loss)
+        trials, failures = sum(now.done >= trial for trial in TRIALS), now.failures + (not loss < now.first_loss)
         now = replace(now, trials=trials, failures=failures)
         if loss < now.best_loss:
             return State(replace(now, best_loss=loss), state.adam, [value.copy() for value in values])
-        if loss > HARM * now.first_loss:
-            return State(replace(now, age=0, retreats=now.retreats + 1), Adam.at_rest(state.best), state.best)
+        if not loss < now.first_loss:
+            return State(replace(now, age=0), Adam.at_rest(state.best), state.best)
         return replace(state, standing=now)

@@ -11,7 +11,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,12 +21,21 @@ from secateur.frontends.onnx import ModelProto, OnnxSource
 from secateur.frontends.source import Source, TensorInfo, Trace
 from secateur.ir import Array, DType, Shape, TensorType
 
-Loadable: TypeAlias = "Model | str | os.PathLike[str] | bytes | ModelProto"
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+Loadable: TypeAlias = "Model | str | os.PathLike[str] | bytes | ModelProto | Module | ExportedProgram"
 
 _OTHER_FORMATS = {
-    **dict.fromkeys((".pt", ".pt2", ".pth", ".ckpt"), "a PyTorch file"),
-    ".safetensors": "a file of weights without a program",
-    ".tflite": "a TensorFlow Lite file",
+    **dict.fromkeys(
+        (".pt", ".pth", ".ckpt"),
+        "a PyTorch pickle, which could run any code, so it is never opened. Build the module and load its weights, and "
+        "then call secateur.load(module.eval(), example), or write a file to load with "
+        "torch.export.save(torch.export.export(module.eval(), (example,)), 'model.pt2')",
+    ),
+    ".safetensors": "a file of weights without a program; load them into their module, and give that or export it",
+    ".tflite": "a TensorFlow Lite file; export it to ONNX",
 }
 
 
@@ -74,32 +83,54 @@ class Model:
         """Writes the source's own format, in which only the weights' values differ. A failure leaves `path` alone."""
         self._source.save(Path(path), self._replaced)
 
+    def apply_to(self, module: object) -> None:
+        """Copies the weights into the PyTorch module that they came from, or one like it: in place, and all or none."""
+        if (apply := getattr(self._source, "apply_to", None)) is None:
+            raise UnsupportedError("only a model that was loaded from PyTorch can be written into a module")
+        apply(module, self._replaced)
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in side) for side in self._source.signature())
         return f"<Model ({inputs}) -> ({outputs}), {len(self._source.weights)} weights>"
 
 
 def load(source: Loadable, example_inputs: object = None, *, weights: Mapping[str, ArrayLike] | None = None) -> Model:
-    """Loads ONNX or StableHLO from a path or bytes, a ModelProto, or JAX's Lowered or Exported. A Model passes through.
+    """Loads ONNX, StableHLO or a PyTorch program. A Model passes through.
 
-    `weights` binds inputs to arrays, which makes them weights. `example_inputs` is for sources that
-    must be run to be captured, and neither format is one.
+    The source is a path or bytes, a ModelProto, JAX's Lowered or Exported, an ExportedProgram, or a
+    torch.nn.Module. Only the last takes `example_inputs`: a tensor, a tuple of arguments or a dict of
+    keywords. `weights` binds inputs to arrays, which makes them weights.
     """
-    model = source if isinstance(source, Model) else Model(_read(source))
-    if example_inputs is not None:
-        raise OptionError("this model takes no example_inputs: give `shapes` to `compile` instead")
+    if example_inputs is not None and not _derives_from(source, "torch.nn.modules.module"):
+        raise OptionError("only a torch.nn.Module takes example_inputs: give `shapes` to `compile` instead")
+    model = source if isinstance(source, Model) else Model(_read(source, example_inputs))
     return _bind(model, weights) if weights else model
 
 
-def _read(source: object) -> Source:
+def _derives_from(source: object, package: str) -> bool:
+    """Tells a class of an optional package without importing that."""
+    return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in type(source).__mro__)
+
+
+def _is_pytorch(source: object) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith(b"PK\3\4")  # Of our formats, only .pt2 is a zip file.
+    return source.suffix.lower() == ".pt2" if isinstance(source, Path) else _derives_from(source, "torch")
+
+
+def _read(source: object, example_inputs: object) -> Source:
     if isinstance(source, str) and "\n" in source and "func.func" in source:
         raise OptionError("a string is taken for a path: give StableHLO's text as bytes, with `text.encode()`")
     if isinstance(source, str | os.PathLike):
         source = Path(os.fsdecode(source))
         if kind := _OTHER_FORMATS.get(source.suffix.lower()):
-            raise UnsupportedError(f"cannot load {source}: it is {kind}; export it to ONNX")
+            raise UnsupportedError(f"cannot load {source}: it is {kind}")
     elif isinstance(source, bytearray | memoryview):
         source = bytes(source)
+    if _is_pytorch(source):
+        from secateur.frontends.torch import TorchSource
+
+        return TorchSource.read(source, example_inputs)
     if not (isinstance(source, Path) and source.suffix == ".onnx"):  # whose start-up must not pay for this import
         from secateur.frontends.stablehlo import StableHloSource, is_stablehlo
 
@@ -107,9 +138,8 @@ def _read(source: object) -> Source:
             return StableHloSource.read(source)
     if isinstance(source, Path | bytes | ModelProto):
         return OnnxSource.read(source)
-    if any(cls.__module__.partition(".")[0] == "torch" for cls in type(source).__mro__):
-        raise UnsupportedError("cannot load a PyTorch model directly: export it with torch.onnx.export")
-    raise OptionError(f"cannot load a {type(source).__name__}: give a path, bytes, an onnx.ModelProto or a JAX export")
+    kinds = "a path, bytes, an onnx.ModelProto, a JAX export, a torch.nn.Module or an ExportedProgram"
+    raise OptionError(f"cannot load a {type(source).__name__}: give {kinds}")
 
 
 def _bind(model: Model, weights: Mapping[str, ArrayLike]) -> Model:

@@ -15,7 +15,7 @@ from secateur.runtime.timing import cpu_name, latencies
 def bench(
     model: Annotated[
         Path | None,
-        Argument(metavar="MODEL", help="An ONNX or StableHLO file. --save-profile needs none.", readable=False),
+        Argument(metavar="MODEL", help="An ONNX, StableHLO or .pt2 file. --save-profile needs none.", readable=False),
     ] = None,
     files: options.InputFiles = None,
     seconds: Annotated[float, Option("--seconds", metavar="S", help="How long to measure.")] = 2,

@@ -25,7 +25,7 @@ class SparseMode(StrEnum):
     never = "never"
 
 
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or StableHLO file.", readable=False)]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, StableHLO or .pt2 file.", readable=False)]
 InputFiles = Annotated[
     list[str] | None,
     Argument(metavar="INPUT", help="A .npy, .npz or image file for each input, in order or as NAME=FILE."),

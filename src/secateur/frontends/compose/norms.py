@@ -1,7 +1,7 @@
 """Means, softmax and the normalisations. Channels are axis 1."""
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 
 from secateur.errors import GraphError
 from secateur.ir import Node
@@ -38,6 +38,14 @@ def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
 def softmax(x: Node, axes: Sequence[int]) -> Node:
     powers = elementwise("exp", x - reduce("max", x, axes))
     return powers / reduce("add", powers, axes)
+
+
+def safe_softmax(x: Node, axes: Sequence[int]) -> Node:
+    """Gives zeros, not NaN, where all is -inf. The selects come first, so that the gradient has no NaN either."""
+    largest = reduce("max", x, axes)
+    empty = elementwise("eq", largest, -inf)
+    powers = elementwise("exp", x - elementwise("select", empty, 0, largest))
+    return powers / elementwise("select", empty, 1, reduce("add", powers, axes))
 
 
 def log_softmax(x: Node, axes: Sequence[int]) -> Node:

@@ -3,13 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
+from typing import Literal
 
 import numpy as np
 
 from secateur.errors import GraphError
+from secateur.frontends.compose.movement import take, without_axes
+from secateur.frontends.compose.norms import mean
 from secateur.frontends.compose.pointwise import equal, is_nan, less, select
 from secateur.ir import I64, Array, Node, Shape
-from secateur.ops import Pad, Pads, ReduceWindow, Slice, dilated, window_positions
+from secateur.ops import Pad, Pads, ReduceWindow, Slice, build, dilated, window_positions
 from secateur.ops.build import constant, conv, elementwise, flip, full, reshape, transpose
 
 
@@ -88,9 +91,30 @@ def average_pool(x: Node, window: Window, counted: Pads) -> Node:
     return total * constant(1 / np.maximum(reduce(np.multiply.outer, counts), 1), x.dtype)
 
 
-def max_pool_indices(x: Node, largest: Node, window: Window, column_major: bool) -> Node:
-    """Where in flattened x each of the pool's results first occurs. The order applies within a plane."""
-    batch, channels, *sizes = x.shape
+def adaptive_pool(function: Literal["mean", "max"], x: Node, sizes: Shape) -> Node:
+    """Of n results along an axis, the ith covers from i/n of it, rounded down, to (i + 1)/n, rounded up."""
+    if set(sizes) == {1}:
+        return mean(x, range(2, x.rank)) if function == "mean" else build.reduce("max", x, range(2, x.rank))
+    shape = tuple(old // new if new and old % new == 0 else 1 for old, new in zip(x.shape[2:], sizes))
+    if prod(shape) > 1:
+        window = Window(shape, shape, ((0, 0),) * len(shape), (1,) * len(shape))
+        x = average_pool(x, window, window.pads) if function == "mean" else pool("max", x, window)
+    for axis, new in enumerate(sizes, 2):
+        if (old := x.shape[axis]) != new:
+            starts, stops = np.arange(new)[:, None] * old // new, -(-np.arange(1, new + 1)[:, None] * old // new)
+            taps = starts + np.arange((stops - starts).max(initial=1))
+            cells = take(x, axis, np.minimum(taps, stops - 1))  # A shorter window repeats its last element.
+            if function == "mean":
+                shaped = (*taps.shape, *(1,) * (x.rank - 1 - axis))
+                shares = constant(np.broadcast_to(1 / (stops - starts), taps.shape).reshape(shaped), x.dtype)
+                cells = select(constant((taps < stops).reshape(shaped)), cells * shares, 0)
+            x = without_axes(build.reduce("add" if function == "mean" else "max", cells, [axis + 1]), [axis + 1])
+    return x
+
+
+def max_pool_places(x: Node, largest: Node, window: Window, column_major: bool = False) -> Node:
+    """Where in its flattened plane each of the pool's results first occurs."""
+    sizes = x.shape[2:]
     pad = Pad(((0, 0), (0, 0), *window.pads))
     within_plane = np.arange(prod(sizes)).reshape((1, 1, *sizes), order="F" if column_major else "C")
     values, places = pad(x), replace(pad, value=-1)(constant(within_plane, I64))
@@ -101,5 +125,11 @@ def max_pool_indices(x: Node, largest: Node, window: Window, column_major: bool)
         value, place = (Slice((*map(range, y.shape[:2]), *ranges))(y) for y in (values, places))
         wins = elementwise("or", equal(value, largest), is_nan(value))
         found = select(elementwise("and", wins, less(-1, place)), place, found)
+    return found
+
+
+def max_pool_indices(x: Node, largest: Node, window: Window, column_major: bool) -> Node:
+    """Where in flattened x each of the pool's results first occurs. The order applies within a plane."""
+    batch, channels, *sizes = x.shape
     planes = np.arange(batch * channels).reshape(batch, channels, *(1 for _ in sizes))
-    return found + constant(planes * prod(sizes), I64)
+    return max_pool_places(x, largest, window, column_major) + constant(planes * prod(sizes), I64)

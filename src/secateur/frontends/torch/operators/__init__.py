@@ -1,0 +1,15 @@
+"""The ATen operators that are imported, by topic. PyTorch decomposes most others into these."""
+
+from secateur.frontends.torch.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    indexing,
+    layers,
+    norms,
+    reductions,
+    resampling,
+    shapes,
+)
+from secateur.frontends.torch.schema import OPERATORS
+
+__all__ = ["OPERATORS"]

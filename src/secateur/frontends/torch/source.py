@@ -1,0 +1,203 @@
+"""A PyTorch program as a Source."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from secateur.errors import InputError, OptionError, SecateurWarning, UnsupportedError
+from secateur.frontends.source import TensorInfo, Trace
+from secateur.frontends.torch import archive
+from secateur.frontends.torch.capture import capture
+from secateur.frontends.torch.exported import Contents, contents, decomposed, demand_stateless, quietly, with_tensors
+from secateur.frontends.torch.program import Program
+from secateur.frontends.torch.reader import read_graph
+from secateur.frontends.torch.sizes import solve, symbols_of
+from secateur.frontends.torch.state import listed, write_back
+from secateur.frontends.torch.tracer import Tracer
+from secateur.ir import Array, Shape, TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class TorchSource:
+    """Implements `Source`."""
+
+    program: Program
+    weights: Mapping[str, Array]
+    names: Mapping[str, str] = field(default_factory=dict)  #: for each parameter and buffer, its weight
+    fixed: frozenset[str] = frozenset()  #: weights that pruning and permutation must leave alone
+    exported: ExportedProgram | None = None  #: what `save` writes
+
+    @staticmethod
+    def capture(module: torch.nn.Module, example_inputs: object) -> TorchSource:
+        """The example is a tensor, a tuple of arguments or a dict of keywords."""
+        return TorchSource._holding(*capture(module, example_inputs))
+
+    @staticmethod
+    def of(exported: ExportedProgram) -> TorchSource:
+        found = contents(exported, decomposed(exported))
+        demand_stateless(found, "If it was exported in training mode, call module.eval() first.")
+        return TorchSource._holding(exported, found)
+
+    @staticmethod
+    def of_graph(module: torch.fx.GraphModule, weights: Mapping[str, Array]) -> TorchSource:
+        """A functional, decomposed graph. The placeholders named in `weights` are weights, and are not copied."""
+        if strangers := weights.keys() - {node.name for node in module.graph.find_nodes(op="placeholder")}:
+            raise InputError(f"the graph has no placeholder named {listed(sorted(strangers))}")
+        return TorchSource(read_graph(module, {name: name for name in weights}), dict(weights))
+
+    @staticmethod
+    def read(source: object, example_inputs: object = None) -> TorchSource:
+        """A module with its example, an ExportedProgram, or a .pt2 file."""
+        if isinstance(source, torch.nn.Module):
+            return TorchSource.capture(source, example_inputs)
+        if not isinstance(source, ExportedProgram | Path | bytes):
+            raise OptionError(f"cannot load a {type(source).__name__}: give a torch.nn.Module or an ExportedProgram")
+        return TorchSource.of(source if isinstance(source, ExportedProgram) else archive.read(source))
+
+    @staticmethod
+    def _holding(exported: ExportedProgram, found: Contents) -> TorchSource:
+        private = with_tensors(exported, _tensors(found.names, found.weights))
+        return TorchSource(found.program, found.weights, found.names, found.fixed, private)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An ExportedProgram cannot be pickled, but its archive can."""
+        return {**vars(self), "exported": self.exported and archive.serialised(self.exported)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, exported=state["exported"] and archive.read(state["exported"]))
+
+    @cached_property
+    def weight_types(self) -> Mapping[str, TensorType]:
+        return {name: TensorType.of(array) for name, array in self.weights.items()}
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return {}
+
+    def bind(self, inputs: Mapping[str, Array]) -> TorchSource:
+        if not inputs:
+            return self
+        if taken := inputs.keys() & self.weights.keys():
+            raise InputError(f"the input {min(taken)!r} cannot become a weight, because one has that name")
+        free = tuple(name for name in self.program.inputs if name not in inputs)
+        program = replace(self.program, inputs=free, weights={**self.program.weights, **{x: x for x in inputs}})
+        return replace(self, program=program, weights={**self.weights, **inputs}, exported=None)
+
+    def signature(self, outputs: Sequence[str] | None = None) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+        inputs = tuple(self._info(name, name) for name in self._inputs(outputs))
+        return inputs, tuple(self._info(*pair) for pair in self._outputs(outputs))
+
+    def check(self, outputs: Sequence[str] | None = None) -> None:
+        program, results = self.program, [tensor for _, tensor in self._outputs(outputs)]
+        steps, _ = program.needed(results)
+        lacking: dict[str, list[str]] = {}
+        for step in steps:
+            if step.lack:
+                lacking.setdefault(step.lack, []).append(step.name)
+        if lacking:
+            all_named = "; ".join(f"{lack} (node {listed(nodes)})" for lack, nodes in lacking.items())
+            advice = "To run the part before, name its last tensors with --outputs, or outputs=[...] in Python."
+            if "random" in all_named or "dropout" in all_named:
+                advice = "If it was exported in training mode, call module.eval() first."
+            elif "bfloat16" in all_named:
+                advice = "Convert the module with module.float()."
+            raise UnsupportedError(f"unsupported operator{'s' * (len(lacking) > 1)}: {all_named}. {advice}")
+        for name in (*self._inputs(outputs), *results):
+            if program.tensors[name].dtype is None:
+                raise UnsupportedError(f"the tensor {name!r} has an element type that is not supported")
+        if unknown := self._symbols(outputs).difference(symbols_of(self._given(self._inputs(outputs)).values())):
+            raise UnsupportedError(f"the program takes a number, {min(unknown)}, that is the size of no input")
+
+    def trace(
+        self,
+        weights: Mapping[str, Array],
+        shapes: Mapping[str, Shape],
+        values: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+    ) -> Trace:
+        self.check(outputs)
+        program, inputs = self.program, self._inputs(outputs)
+        given = {name: tuple(shapes[name]) for name in inputs}
+        given |= {tensor: self.weight_types[name].shape for tensor, name in program.weights.items()}
+        symbols = solve(self._given(inputs), given, program.guards, program.size_names)
+        results = [tensor for _, tensor in self._outputs(outputs)]
+        return Tracer(program, symbols).trace(inputs, results, self.weights, self.fixed)
+
+    def save(self, path: Path, weights: Mapping[str, Array]) -> None:
+        if self.exported is None:
+            raise UnsupportedError("only a whole exported program can be saved, with none of its inputs bound")
+        archive.write(path, with_tensors(self.exported, _tensors(self.names, {**self.weights, **weights})))
+
+    def apply_to(self, module: object, weights: Mapping[str, Array]) -> None:
+        """Writes every parameter and buffer, with new values in these weights, or else none."""
+        current = {**self.weights, **weights}
+        write_back(module, {name: current[weight] for name, weight in self.names.items()})
+        _, needed = self.program.needed(self.program.outputs.values())
+        read = {weight for tensor, weight in self.program.weights.items() if tensor in needed}
+        idle = [name for name in self.weights if name not in read and name.endswith("weight")]
+        if weights and idle:
+            warnings.warn(
+                f"the exported program never uses {listed(idle)}. If channels were reordered, a part of the module "
+                "that runs at other times, such as in training, still expects the old order",
+                SecateurWarning,
+                stacklevel=3,
+            )
+
+    def _given(self, inputs: Sequence[str]) -> dict[str, tuple[Any, ...]]:
+        """The declared shapes of the tensors whose real ones a trace is told."""
+        return {name: self.program.tensors[name].shape for name in (*inputs, *self.program.weights)}
+
+    def _outputs(self, names: Sequence[str] | None) -> list[tuple[str, str]]:
+        program = self.program
+        if names is None:
+            return list(program.outputs.items())
+        if isinstance(names, str) or not names:
+            raise OptionError(f"outputs must be a list of one or more tensor names, not {names!r}")
+        made = {*program.inputs, *(name for step in program.steps for name in step.results.values())}
+        tensors = {name: name for name in program.tensors if name in made} | {**program.layers, **program.outputs}
+        for name in names:
+            if name not in tensors:
+                close = get_close_matches(str(name), tensors, 1)
+                hint = f" (did you mean {close[0]!r}?)" if close else ""
+                raise OptionError(f"the model has no tensor named {name!r}{hint}")
+        return [(name, tensors[name]) for name in names]
+
+    def _symbols(self, outputs: Sequence[str] | None) -> set[str]:
+        steps, tensors = self.program.needed(tensor for _, tensor in self._outputs(outputs))
+        shapes = [self.program.tensors[name].shape for name in tensors if name in self.program.tensors]
+        return set(symbols_of([*shapes, *(step.formulas for step in steps)]))
+
+    def _inputs(self, outputs: Sequence[str] | None) -> list[str]:
+        """A cut keeps the inputs whose values it needs, and then any whose sizes it needs."""
+        program = self.program
+        if outputs is None:
+            return list(program.inputs)
+        _, kept = program.needed(tensor for _, tensor in self._outputs(outputs))
+        unknown = self._symbols(outputs)
+        for name in sorted(program.inputs, key=lambda name: name not in kept):
+            if found := unknown.intersection(symbols_of([program.tensors[name].shape])):
+                kept.add(name)
+                unknown -= found
+        return [name for name in program.inputs if name in kept]
+
+    def _info(self, name: str, tensor: str) -> TensorInfo:
+        declared, names = self.program.tensors[tensor], self.program.size_names
+        return TensorInfo(
+            name, declared.dtype, tuple(x if isinstance(x, int) else x.renamed(names) for x in declared.shape)
+        )
+
+
+def _tensors(names: Mapping[str, str], weights: Mapping[str, Array]) -> dict[str, torch.Tensor]:
+    """Views, so that tied weights stay tied. PyTorch warns that they are read-only; they are only ever saved."""
+    with quietly():
+        views = {name: torch.from_numpy(weights[name]) for name in names.values()}
+    return {name: views[weight] for name, weight in names.items()}

@@ -62,6 +62,13 @@ class Executable:
         assert [TensorType.of(array) for array in outputs] == [buffer.type for buffer in self.plan.outputs]
         return self._launch(inputs, None, outputs)
 
+    def run_at(self, addresses: Sequence[int], stamps: int | None = None) -> None:
+        """Takes the addresses of the inputs and then the outputs, which it trusts to be row-major and to fit."""
+        pool, call = workers(self.threads), self._call()
+        call.buffers[: len(self.plan.inputs) + len(self.plan.outputs)] = addresses
+        pool.run(*call.arguments, pool.address, self.threads, stamps)
+        self._idle.append(call)
+
     def time(self, inputs: Sequence[Array]) -> Array:
         """The seconds that each step takes in one run."""
         stamps = np.zeros((len(self._table.steps) + 1, 2), I64)
@@ -73,11 +80,7 @@ class Executable:
             raise CompilerError("a plan was run on inputs that it was not made for")
         arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in inputs]
         outputs = outputs or [np.empty(buffer.type.shape, buffer.type.dtype) for buffer in self.plan.outputs]
-        pool, call = workers(self.threads), self._call()
-        for number, array in enumerate((*arrays, *outputs)):
-            call.buffers[number] = array.ctypes.data
-        pool.run(*call.arguments, pool.address, self.threads, stamps)
-        self._idle.append(call)
+        self.run_at([array.ctypes.data for array in (*arrays, *outputs)], stamps)
         return outputs
 
     def _call(self) -> Call:

@@ -30,6 +30,20 @@ class Fence(NamedTuple):
     by: str
 
 
+class Move(NamedTuple):
+    """A new order along one axis. The array is cut along `across` into a slab for each row of `picks`."""
+
+    axis: int
+    across: int
+    picks: Array  #: [slabs, positions]: the position whose contents each one gets
+
+    def apply(self, value: Array) -> Array:
+        if len(self.picks) == 1:
+            return value.take(self.picks[0], self.axis)
+        slabs = np.split(value, len(self.picks), self.across)
+        return np.concatenate([slab.take(row, self.axis) for slab, row in zip(slabs, self.picks)], self.across)
+
+
 def sources(classes: Array, order: Array) -> Array:
     """For each position with these classes, the one whose contents it gets when class c gets those of order[c]."""
     result = np.empty(len(classes), np.intp)
@@ -84,27 +98,28 @@ class Symmetry:
         present[self.classes(tensor, axis)] = True
         return sorted({name for name, classes in self._holds if present[classes].any()})
 
+    def weight_moves(self, order: Array) -> dict[str, list[Move]]:
+        """For the weights that change."""
+        return {name: moves for name, node in self._weights.items() if (moves := self.moves(node, order))}
+
     def reordered_weights(self, weights: Mapping[str, Array], order: Array) -> dict[str, Array]:
         """Those that change."""
-        moving = (name for name, node in self._weights.items() if self.moves(node, order))
-        return {name: self.reordered(self._weights[name], weights[name], order) for name in moving}
+        return {name: self.reordered(self._weights[name], weights[name], order) for name in self.weight_moves(order)}
 
-    def moves(self, node: Node, order: Array) -> bool:
-        """Whether the order affects one of the values of `nodes`."""
-        return any((order[c := self._classes(node, axis)] != c).any() for axis in range(node.rank))
+    def moves(self, node: Node, order: Array) -> list[Move]:
+        """What the order does to one of the values of `nodes`, an axis at a time."""
+        moves = []
+        for axis, size in enumerate(node.shape):
+            if (order[classes := self._classes(node, axis)] != classes).any():
+                sheets = self._coupling.sheets.get(Axis.of(node, axis))
+                picks = sources(classes, order).reshape(-1, size) % size
+                moves.append(Move(axis, sheets.across if sheets else axis, picks))
+        return moves
 
     def reordered(self, node: Node, value: Array, order: Array) -> Array:
         """What one of the values of `nodes` holds under the order, if it held `value` before."""
-        for axis, size in enumerate(node.shape):
-            classes = self._classes(node, axis)
-            if (order[classes] == classes).all():
-                continue
-            picks = sources(classes, order).reshape(-1, size) % size
-            if sheets := self._coupling.sheets.get(Axis.of(node, axis)):
-                slabs = np.split(value, sheets.blocks, sheets.across)
-                value = np.concatenate([slab.take(row, axis) for slab, row in zip(slabs, picks)], sheets.across)
-            else:
-                value = value.take(picks[0], axis)
+        for move in self.moves(node, order):
+            value = move.apply(value)
         return value
 
     def _classes(self, node: Node, axis: int) -> Array:

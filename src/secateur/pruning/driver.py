@@ -103,7 +103,7 @@ def prune(
     permutation = None
     if permute and (tiled := _tiled(selection, goal)):
         progress(0.0, "permuting channels")
-        moved, outcomes = reorder(subject, layers, tiled, Budget(), threads, seed)
+        moved, outcomes, _ = reorder(subject, layers, tiled, Budget(), threads, seed)
         subject, permutation = subject.with_weights(moved), PermutationReport(title, tuple(outcomes.values()))
         layers = find_layers(subject.trace, subject.model.weights)  # their chains hold scales, which have moved
         selection = selection.transferred(layers)

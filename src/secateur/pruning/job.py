@@ -25,8 +25,8 @@ from secateur.pruning.goal import Goal
 from secateur.pruning.journal import Journal
 from secateur.pruning.judge import Judge
 from secateur.pruning.layers import Layer, Locked, Product
-from secateur.pruning.patterns import Blocks
-from secateur.pruning.progress import Progress, divided
+from secateur.pruning.patterns import Blocks, Pattern
+from secateur.pruning.progress import Progress, divided, silent
 from secateur.pruning.refit import Pruned, Refit, Sweep, by_magnitude
 from secateur.pruning.report import FinetuneReport, LayerReport, Report, Speed
 from secateur.pruning.selection import Selection
@@ -71,19 +71,13 @@ class Job:
             progress(0.0, forecast(sum(efforts) - maybe, maybe, subject.trace.graph, subject.samples, self.threads))
         weighing, surveying, refitting, tuning, measuring = divided(progress, efforts)
 
-        ladders = {layer: menu.ladders for layer, menu in menus.items()}
-        if subject.samples and chosen:
-            yardstick, arguments = self._judge.yardstick, (self.threads, self.seed)
-            senses = sensitivity.sensitivities(subject, chosen, yardstick, goal.budgeted, *arguments, weighing)
-            surveys = harm.survey(subject, ladders, senses, self.journal, *arguments, surveying) if menus else {}
-            sweep: Sweep = Refit(subject, {x: senses[x].importance for x in chosen}, self.journal, *arguments).sweep
-            del senses  # whose probes take room that the refit can use
-        else:
-            surveys = harm.survey_blind(subject.model.weights, ladders)
-            sweep = partial(by_magnitude, subject.model.weights)
+        surveys, importances = self._weigh(chosen, menus, weighing, surveying)
+        sweep: Sweep = partial(by_magnitude, subject.model.weights)
+        if importances:
+            sweep = Refit(subject, importances, self.journal, self.threads, self.seed).sweep
 
         if goal.budgeted:
-            tradeoffs = Tradeoffs(menus, surveys, self._costs.total, self._costs.model(self._densities))
+            tradeoffs = self._tradeoffs(menus, surveys)
             found = self._search(tradeoffs, sweep, refitting)
             pruned = found.pruned
         else:
@@ -102,6 +96,30 @@ class Job:
             project = partial(self._judge.projected, changes)
             report = replace(report, curve=curve(tradeoffs, found.allocation, speed, fidelity, project))
         return changes, report
+
+    def budget(self) -> Mapping[Layer, Pattern]:
+        """The patterns that reach the speed-up, for a caller who will train and so needs no refit."""
+        assert self.goal.speedup is not None
+        menus, model = self._menus(), self.subject.model
+        search.require_reach(self.goal.speedup, menus, model, self._stopwatch)
+        surveys, _ = self._weigh([*menus], menus, silent, silent)
+        sweep = partial(by_magnitude, model.weights)
+        return self._search(self._tradeoffs(menus, surveys), sweep, silent).pruned.patterns
+
+    def _weigh(
+        self, chosen: Sequence[Layer], menus: Mapping[Layer, Menu], weighing: Progress, surveying: Progress
+    ) -> tuple[dict[Layer, harm.Survey], dict[Layer, Array]]:
+        """The harm of each menu's options, and, if there are samples, the importance of each layer's filters."""
+        subject, ladders = self.subject, {layer: menu.ladders for layer, menu in menus.items()}
+        if not (subject.samples and chosen):
+            return harm.survey_blind(subject.model.weights, ladders), {}
+        yardstick, arguments = self._judge.yardstick, (self.threads, self.seed)
+        senses = sensitivity.sensitivities(subject, chosen, yardstick, self.goal.budgeted, *arguments, weighing)
+        surveys = harm.survey(subject, ladders, senses, self.journal, *arguments, surveying) if menus else {}
+        return surveys, {layer: senses[layer].importance for layer in chosen}
+
+    def _tradeoffs(self, menus: Mapping[Layer, Menu], surveys: Mapping[Layer, harm.Survey]) -> Tradeoffs:
+        return Tradeoffs(menus, surveys, self._costs.total, self._costs.model(self._densities))
 
     @cached_property
     def _judge(self) -> Judge:

@@ -1,11 +1,12 @@
 """Reorders a model's channels for a pattern: find what may move, search, rewrite the weights, and check."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from secateur.channels.proof import check_reordering
-from secateur.channels.symmetry import PINNED, Fence, Symmetry, name_of
+from secateur.channels.symmetry import PINNED, Fence, Move, Symmetry, name_of
 from secateur.frontends.source import Trace
 from secateur.ir import Array, Node
 from secateur.model import Loadable, Model, source_of, with_report
@@ -19,6 +20,12 @@ from secateur.pruning.saliency import saliencies
 from secateur.pruning.search import Target, search
 from secateur.pruning.selection import Names, Scope, require_integer
 from secateur.pruning.subject import Subject, examine
+
+
+class Reordering(NamedTuple):
+    changes: dict[str, Array]  #: the weights that change
+    outcomes: dict[Product, LayerPermutation]  #: for each layer that was searched for
+    moves: dict[str, list[Move]]  #: what takes each of those weights to its new order
 
 
 def permute(
@@ -61,7 +68,8 @@ def permute(
     scope = Scope.of(layers, include, exclude)
 
     reasons = {x: scope.omission(x) or wanted.obstacle(x.shape) or _futility(x, wanted, weights) for x in layers}
-    changes, outcomes = reorder(subject, layers, {x: wanted for x in layers if not reasons[x]}, budget, threads, seed)
+    patterns = {x: wanted for x in layers if not reasons[x]}
+    changes, outcomes, _ = reorder(subject, layers, patterns, budget, threads, seed)
     rows = tuple(outcomes.get(x) or LayerPermutation(x.name, None, None, 0, (), reasons[x]) for x in layers)
     return with_report(subject.model.with_weights(changes), PermutationReport(pattern, rows))
 
@@ -81,12 +89,17 @@ def reorder(
     budget: Budget,
     threads: int | None,
     seed: int,
-) -> tuple[dict[str, Array], dict[Product, LayerPermutation]]:
-    """The weights that change, and the outcome for each layer in `patterns`. The other layers only follow."""
+    *,
+    training: bool = False,
+) -> Reordering:
+    """Searches for the layers in `patterns`. The others only follow.
+
+    In `training`, a weight that holds one value throughout will not do so for long, so it moves like any other.
+    """
     if not patterns:
-        return {}, {}
+        return Reordering({}, {}, {})
     weights = subject.model.weights
-    symmetry = _symmetry(subject, layers, list(_fences(layers, patterns, weights)))
+    symmetry = _symmetry(subject, layers, list(_fences(layers, patterns, weights)), training)
     targets = {
         layer: Target.of(pattern, scores, {axis: symmetry.classes(x, layer.channel_axis) for axis, x in _ends(layer)})
         for (layer, pattern), scores in zip(patterns.items(), saliencies(subject, [*patterns], threads), strict=True)
@@ -104,7 +117,7 @@ def reorder(
         free = int(np.count_nonzero(cells != PINNED))
         reason = None if free else "its channels are pinned"
         outcomes[layer] = LayerPermutation(layer.name, before[layer], target.kept, free, tuple(holders), reason)
-    return changes, outcomes
+    return Reordering(changes, outcomes, symmetry.weight_moves(order))
 
 
 def _ends(layer: Product) -> list[tuple[int, Node]]:
@@ -120,14 +133,14 @@ def _fences(
             yield Fence(dict(_ends(layer))[axis], layer.channel_axis, run, layer.name)
 
 
-def _symmetry(subject: Subject, layers: Sequence[Product], fences: list[Fence]) -> Symmetry:
+def _symmetry(subject: Subject, layers: Sequence[Product], fences: list[Fence], training: bool) -> Symmetry:
     """One that holds at every input shape.
 
     Channels are seldom arranged by the input's size. Where a trace at another size divides them
     differently they are, and no finite set of sizes would be enough, so those channels stay.
     """
     quantised = [name for name, type in source_of(subject.model).weight_types.items() if type.dtype.kind != "f"]
-    weights = subject.model.weights
+    weights = {} if training else subject.model.weights
     uniform = {name for name, x in weights.items() if x.dtype.kind == "f" and x.size > 1 and x.min() == x.max()}
 
     def of(traces: Sequence[Trace], fences: Sequence[Fence]) -> Symmetry:

@@ -46,7 +46,7 @@ class Scope:
 
     @staticmethod
     def of(layers: Sequence[Product], include: Names, exclude: Names) -> "Scope":
-        wanted, unwanted = _listed("include", include), _listed("exclude", exclude)
+        wanted, unwanted = listed("include", include), listed("exclude", exclude)
         if include is not None and not wanted:
             raise OptionError("include names no layer")
         named = frozenset(layer for layer in layers if layer.names & set(wanted))
@@ -117,11 +117,11 @@ def _resolve(request: Mapping[str, Pattern | None], layers: Sequence[Product]) -
     return named
 
 
-def _listed(keyword: str, names: Names) -> list[str]:
-    listed = [] if names is None else [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
-    if not all(isinstance(name, str) for name in listed):
+def listed(keyword: str, names: Names) -> list[str]:
+    found = [] if names is None else [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
+    if not all(isinstance(name, str) for name in found):
         raise OptionError(f"{keyword} takes names or globs, not {names!r}")
-    return listed
+    return found
 
 
 def _matching(layers: Sequence[Product], globs: Sequence[str]) -> frozenset[Product]:

@@ -101,9 +101,10 @@ def test_other_strides_and_empty_tensors():
 def test_sizes_may_change_and_share_the_packed_weights(built):
     net = Block().eval()
     fast = compiled(net)
-    for x in (images(2), images(3), torch.randn(3, 4, 4, 5), images(3), images(2)):
+    for x in (images(2), images(3), images(4), images(3)):
         same(fast(x), net(x))
-    assert len(built) <= 4
+    assert len(built) == 3
+    assert {*map(id, built[1]._packed.values())} & {*map(id, built[2]._packed.values())}
 
 
 def step(fused):
@@ -296,6 +297,15 @@ def test_what_only_pytorch_can_do_keeps_its_meaning(function, named, built):
         assert SecateurWarning not in [warning.category for warning in caught]
     elif named:
         assert named in told(caught)
+
+
+@torch.no_grad()
+def test_a_call_that_writes_to_its_own_temporaries_is_compiled(built):
+    norm, x = nn.InstanceNorm2d(4, track_running_stats=True), images()
+    twin = copy.deepcopy(norm)
+    same(compiled(norm)(x), twin(x))
+    same(norm.state_dict(), twin.state_dict())
+    assert len(built) == 1 and len(built[0].plan.outputs) == 3
 
 
 def test_inputs_that_are_written_to_may_overlap():

@@ -16,9 +16,10 @@ from torch import Tensor
 from secateur.ir import I64, Array
 
 PIECE = 64  #: bytes, which is a cache line
-WHOLE_BYTES = 256 << 10  #: the smallest tensors are read in full, up to this much in all
-SAMPLES = 16  #: pieces of each other tensor
+WHOLE_BYTES = 128 << 10  #: the smallest tensors are read in full, up to this much in all
+SAMPLES = 8  #: pieces of each other tensor
 _LOWEST = 4096  # NumPy refuses a null address
+_WIDEST = 4096  # and an array of more than 2**63 bytes
 
 
 class Fingerprint:
@@ -29,10 +30,11 @@ class Fingerprint:
         starts: dict[int, list[Array]] = defaultdict(list)
         left = WHOLE_BYTES
         for x in sorted((x for x in tensors if x.numel()), key=lambda x: x.nbytes):
-            width = min(PIECE, 1 << (x.nbytes.bit_length() - 1))
             if (left := left - x.nbytes) >= 0 or x.nbytes <= SAMPLES * PIECE:
+                width = min(_WIDEST, 1 << (x.nbytes.bit_length() - 1))
                 offsets = np.arange(0, x.nbytes, width)
             else:
+                width = PIECE
                 offsets = np.concatenate([_spread(x.nbytes), _telltales(x)]) if thorough else _spread(x.nbytes)
             starts[width].append(np.minimum(offsets, x.nbytes - width) + (x.data_ptr() - _LOWEST))
         self._places = [(_all_memory(width), np.concatenate(parts)) for width, parts in starts.items()]
@@ -48,7 +50,7 @@ class Fingerprint:
 @cache
 def _all_memory(width: int) -> Array:
     """The piece that starts at each address, so that one indexing reads from all the tensors."""
-    interface = {"version": 3, "data": (_LOWEST, True), "shape": (1 << 56,), "strides": (1,), "typestr": f"|V{width}"}
+    interface = {"version": 3, "data": (_LOWEST, True), "shape": (1 << 50,), "strides": (1,), "typestr": f"|V{width}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
@@ -68,4 +70,4 @@ def _telltales(x: Tensor) -> Array:
         places.append(magnitudes.argmin())
         magnitudes -= 1  # so that zero wraps around
         places.append(magnitudes.argmin())
-    return np.array(places, I64) * values.itemsize // PIECE * PIECE
+    return np.array([place * values.itemsize // PIECE * PIECE for place in places], I64)

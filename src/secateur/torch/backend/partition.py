@@ -33,7 +33,10 @@ def partition(
     while pending:
         members = cutter.take_stretch(pending)
         try:
-            cutter.replace(members) if members else cutter.keep(pending.pop())
+            if members:
+                cutter.replace(members)
+            else:
+                cutter.keep(pending.pop())
         except Refusal as refusal:
             cutter.refused |= refusal.reasons
             pending += reversed(members)
@@ -77,7 +80,7 @@ class _Cutter:
             if not all(x in members or x in call.reads or x in self.constants for x in node.all_input_nodes):
                 return list(members)
             # A tensor from elsewhere may have aliases that we cannot see. A module's own state is written back.
-            if (outside := call.writes - born) and (call.tracked or not outside <= self._state):
+            if (outside := call.writes - born) and (call.writes_tracked or not outside <= self._state):
                 return list(members)
             if call.role is Role.WORK:
                 born |= call.memory.difference(*(self._calls[x].memory for x in node.all_input_nodes))
@@ -101,7 +104,7 @@ class _Cutter:
             elif self._is_view(node):
                 aliases.append(node)
                 needed.update(node.all_input_nodes)
-            elif call.layout and not call.writes:
+            elif call.layout and call.memory.isdisjoint(call.writes):
                 outputs.append(node)
             else:
                 raise Refusal({node: None})

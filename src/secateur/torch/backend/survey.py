@@ -47,6 +47,7 @@ class Call:
     writes: frozenset[int] = frozenset()
     returns: fx.Node | None = None  #: the operand that is the result too
     tracked: bool = False  #: autograd records it
+    writes_tracked: bool = False  #: and what it writes, which is not so of a norm's statistics
 
 
 def survey(module: fx.GraphModule, arguments: Sequence[Any], floats: Collection[int]) -> dict[fx.Node, Call]:
@@ -155,16 +156,18 @@ class _Surveyor:
                 self._values[node] = result = self._interpreter.run_node(node)
         except Exception as error:  # Real tensors may fare better. If not, the user sees PyTorch's own error.
             return Call(Role.FOREIGN, reason=f"{name_of(node)} and all that follows from it ({type(error).__name__})")
-        given = _tensors(result)
-        if not given and not written.tensors:
+        given, old = _tensors(result), _memory(taken)
+        changed = [x for x in written.tensors if _memory([x]) <= old]  # and not the call's own temporaries
+        if not given and not changed:
             return Call(Role.CONSTANT, result) if _is_constant(node, operands, result) else Call(Role.FOREIGN)
 
         # Picking a new tensor from a tuple is how it comes into the graph, and makes no view.
         picks = node.target is operator.getitem and not isinstance(next(iter(operands.values())), Tensor)
-        memory, writes = _memory(given), _memory(written.tensors)
-        is_view = not writes and not picks and not memory.isdisjoint(_memory(taken))
+        memory, writes = _memory(given), _memory(changed)
+        is_view = not writes and not picks and not memory.isdisjoint(old)
         recording = torch.is_grad_enabled() and any(needed for _, needed in before)
-        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *written.tensors))
+        writes_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in changed)
+        tracked = writes_tracked or (torch.is_grad_enabled() and any(x.requires_grad for x in given))
         reason = _reason(node, operands, [*taken, *given], tracked)
         alters = any(
             layout != _layout(x) or (needed != x.requires_grad and not writes)
@@ -182,6 +185,7 @@ class _Surveyor:
             writes=writes,
             returns=next((x for x, value in operands.items() if value is result), None),
             tracked=tracked,
+            writes_tracked=writes_tracked,
         )
 
 

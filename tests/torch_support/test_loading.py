@@ -72,10 +72,11 @@ def test_gradients(loaded):
     np.testing.assert_allclose(gradient, torch.autograd.grad(module(x).sum(), module[0].weight)[0], atol=1e-6)
 
 
-@pytest.mark.parametrize("function", [lambda x: x + 1 if len(x) == 1 else x - 1, lambda x: x.squeeze().softmax(0)])
+@pytest.mark.parametrize("function", [lambda x: x + 1 if x.shape[0] == 1 else x - 1, lambda x: x.squeeze().softmax(0)])
 def test_a_batch_of_one_that_takes_another_path(function):
     module, one, three = Calls(function).eval(), torch.randn(1, 4), torch.randn(3, 4)
-    assert (model := secateur.load(module, one)).inputs[0].shape == (1, 4)
+    model = secateur.load(module, one)
+    assert model.inputs[0].shape == (1, 4)
     assert_matches(model, module, one)
     assert_matches(model := secateur.load(module, three), module, torch.randn(2, 4))
     with pytest.raises(InputError, match="batch != 1"):
@@ -112,6 +113,7 @@ def test_keywords_unbatched_inputs_and_outputs_that_are_no_tensors():
     assert np.array_equal(image, example["image"]) and size == 4
 
 
+@pytest.mark.filterwarnings("ignore:without calibration")
 def test_a_pruned_model_goes_back_in_place_and_into_a_file(loaded, tmp_path):
     _, x, model = loaded
     pruned, module = secateur.prune(model, pattern="2:4"), network()
@@ -190,9 +192,11 @@ def test_a_module_that_cannot_be_exported_is_untouched(capfd):
         def __init__(self):
             super().__init__()
             self.norm, self.seen, self.calls = nn.BatchNorm1d(4), [], 0
+            self.total = torch.zeros(())
 
         def forward(self, x):
             self.seen.append(x)
+            self.total += 1
             self.calls, self.last = self.calls + 1, self.norm(x) + torch.rand(4)
             return x if x.sum() > 0 else -x
 
@@ -200,7 +204,7 @@ def test_a_module_that_cannot_be_exported_is_untouched(capfd):
     state, generator = copy.deepcopy(module.state_dict()), torch.get_rng_state()
     with pytest.raises(ModelError, match=r"(?s)cannot export the Branching.*data-dependent.*torch\.where"):
         secateur.load(module, x)
-    assert module.training and (module.seen, module.calls) == ([], 0) and not hasattr(module, "last")
+    assert module.training and (module.seen, module.calls, module.total) == ([], 0, 0) and not hasattr(module, "last")
     torch.testing.assert_close(module.state_dict(), state)
     assert torch.equal(torch.get_rng_state(), generator) and capfd.readouterr() == ("", "")
 
@@ -270,6 +274,7 @@ def test_an_archive_with_more_than_tensors_and_a_graph_is_refused(archive, membe
         secateur.load(file.getvalue())
 
 
+@pytest.mark.filterwarnings("ignore:without calibration")
 def test_the_command_line_prunes_an_archive(archive, tmp_path):
     from typer.testing import CliRunner
 

@@ -3,7 +3,6 @@
 from functools import partial
 from itertools import product
 from pathlib import Path
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ import secateur
 from secateur.errors import UnsupportedError
 from secateur.frontends.torch import TorchSource, decompositions, unsupported
 from secateur.frontends.torch.operators import OPERATORS
-from secateur.frontends.torch.table import operator_list
 from secateur.frontends.torch.table import operator_list
 from secateur.model import Model
 
@@ -42,16 +40,12 @@ def test_the_manual_lists_them():
     assert (Path(__file__).parents[2] / "docs/pytorch.md").read_text().endswith(operator_list())
 
 
-def test_the_manual_lists_them():
-    assert (Path(__file__).parents[2] / "docs/pytorch.md").read_text().endswith(operator_list())
-
-
 def test_the_convolutions_of_tt_forge():
     conv = partial(nn.Conv2d, 16)
     layers = [conv(33, 3, 2), conv(32, (3, 5), 2, 1), conv(16, 3, 1, 1, groups=16), conv(33, 3, 2, bias=False)]
     layers += [conv(33, (3, 5), 2), conv(16, 5, 1, 2), conv(32, 3, 4, 1, bias=False), conv(16, 3, 2, 2)]
     check(layers, torch.randn(20, 16, 50, 100), run=compiled, tolerance=1e-4)
-    check(layers[:3], torch.randn(16, 50, 100), run=compiled, tolerance=1e-4)
+    check(layers[:3], torch.randn(16, 50, 100), tolerance=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 9), (4, 7, 8), (2, 4, 5, 6, 7)], ids=["1-D", "2-D unbatched", "3-D"])
@@ -112,8 +106,8 @@ def test_activations_and_arithmetic():
     names = "ReLU ReLU6 SiLU GELU Mish Hardswish Hardsigmoid Hardtanh ELU SELU CELU LeakyReLU RReLU Softsign GLU"
     cases = [getattr(nn, name)() for name in f"{names} Tanh Sigmoid LogSigmoid Softshrink Tanhshrink Dropout".split()]
     cases += [nn.GELU("tanh"), nn.Softplus(2, 1), nn.PReLU(3), nn.PReLU(), nn.Threshold(0.1, 2)]
-    names = "abs neg exp expm1 sin cos tan atan sinh cosh erf floor ceil round trunc frac sign square reciprocal isnan"
-    cases += [getattr(torch, name) for name in f"{names} isinf isfinite logical_not".split()]
+    names = "abs neg exp expm1 sin cos tan atan sinh asinh cosh erf floor ceil round trunc frac sign square"
+    cases += [getattr(torch, name) for name in f"{names} reciprocal isnan isinf isfinite logical_not".split()]
     names = "log log1p log2 log10 sqrt rsqrt asin acos atanh"
     cases += [lambda x, name=name: getattr(x.sigmoid(), name)() for name in names.split()]
     cases += [

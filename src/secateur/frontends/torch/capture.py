@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -33,6 +33,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _HINTS = {
     "data-dependent": "A branch or a size depends on a tensor's values: use torch.where, or load the parts apart.",
+    "found a fake tensor": "If `forward` assigns to a weight's .data, compute a new tensor there instead.",
     "numpy": "Export cannot follow a tensor through NumPy: use PyTorch's own operators.",
     "pytree": "Take and return only tensors, in tuples, lists and dicts.",
     "": "Check that module(*example_inputs) runs; torch.export.draft_export(module, args) lists every obstacle.",
@@ -44,6 +45,16 @@ class Captured(NamedTuple):
     exported: ExportedProgram
     core: ExportedProgram
     contents: Contents
+
+
+class _SameRanks(fx.Interpreter):
+    """Runs a graph, as long as each tensor has as many axes as it had in the export."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if isinstance(declared := node.meta.get("val"), torch.Tensor) and result.ndim != declared.ndim:
+            raise SizeError(f"{node.name} has lost an axis")
+        return result
 
 
 def capture(module: nn.Module, example_inputs: object) -> tuple[ExportedProgram, Contents]:
@@ -111,7 +122,7 @@ def _with_free_batch(module: nn.Module, call: Call) -> Captured | None:
         sized: Call = pytree.tree_map_only(torch.Tensor, lambda x: x[rows] if x.shape[:1] == (batch,) else x, call)
         return sized
 
-    shown, dynamic = resized(max(batch, 2)), ShapesCollection()
+    shown, dynamic = resized(max(batch, 2)), ShapesCollection()  # type: ignore[no-untyped-call]
     for x, example in zip(_tensors(shown), _tensors(call)):
         if example.shape[:1] == (batch,):
             dynamic[x] = {0: Dim.AUTO}
@@ -144,10 +155,12 @@ def _holds_for(module: nn.Module, call: Call, captured: Captured) -> bool:
     held, given = {**core.state_dict, **core.constants}, iter(pytree.tree_leaves(_copied(call)))
     specs = core.graph_signature.input_specs
     try:
-        operands = [next(given) if spec.kind == InputKind.USER_INPUT else held[str(spec.target)] for spec in specs]
+        operands = [
+            next(given) if spec.kind == InputKind.USER_INPUT else held[str(spec.target)].clone() for spec in specs
+        ]
         expected = _run(module, call)
         with _untouched(module), torch.no_grad():
-            results = zip(core.graph_module(*operands), core.graph_signature.output_specs)
+            results = zip(_SameRanks(core.graph_module).run(*operands), core.graph_signature.output_specs)
     except Exception:  # One of the two refuses this size.
         return False
     return _close([x for x, spec in results if spec.kind == OutputKind.USER_OUTPUT], expected)
@@ -175,7 +188,7 @@ def _check_training(module: nn.Module, call: Call, found: Contents) -> None:
         raise ModelError(f"the {name} is in training mode, and fails on the example: {reason(error)}") from error
     if differs:
         message = f"the {name} is in training mode, which changes its result, and is loaded as it is. {_EVAL}"
-        warnings.warn(message, SecateurWarning, stacklevel=6)  # the caller of `load`
+        warnings.warn(message, SecateurWarning, stacklevel=7)  # the caller of `load`
 
 
 def _perturbed(call: Call) -> Call:
@@ -192,11 +205,9 @@ def _perturbed(call: Call) -> Call:
 
 
 def _run(module: nn.Module, call: Call) -> list[Any]:
-    """Calls the module for real, on copies of its tensors, since `forward` may write to any of them."""
+    """Calls the module for real, on copies of its parameters and buffers, since `forward` may write to any of them."""
     tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     with _untouched(module), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        for attributes in map(vars, module.modules()):
-            attributes.update({name: x.clone() for name, x in attributes.items() if isinstance(x, torch.Tensor)})
         copies = {name: x.clone() for name, x in tensors.items()}
         return pytree.tree_leaves(torch.func.functional_call(module, copies, *_copied(call)))
 
@@ -217,13 +228,16 @@ def _close(ours: list[Any], theirs: list[Any]) -> bool:
 
 @contextmanager
 def _untouched(module: nn.Module) -> Iterator[None]:
-    """Restores the attributes of every submodule, the containers among them, and the random generators."""
+    """Restores the attributes of every submodule, the containers and tensors among them, and the random generators."""
     saved: dict[int, tuple[Any, Any]] = {}
+    registered, loose = {id(x) for x in (*module.parameters(), *module.buffers())}, []
     pending: list[Any] = [vars(layer) for layer in module.modules()]
     while pending:
         if isinstance(x := pending.pop(), dict | list | set) and id(x) not in saved:
             saved[id(x)] = x, dict(x) if isinstance(x, dict) else list(x)
             pending += x.values() if isinstance(x, dict) else x
+        elif isinstance(x, torch.Tensor) and id(x) not in registered and not x.is_inference():
+            loose.append((x, x._version, x.detach().clone()))  # Export fakes the others, but really writes to these.
     generators = random.getstate(), np.random.get_state()
     devices = {x.device.index for x in module.parameters() if x.is_cuda}
     try:
@@ -232,6 +246,9 @@ def _untouched(module: nn.Module) -> Iterator[None]:
     finally:
         random.setstate(generators[0])
         np.random.set_state(generators[1])
+        for tensor, version, value in loose:
+            if tensor._version != version:
+                tensor.detach().copy_(value)
         for container, items in saved.values():
             if not _identical(container, items):
                 container.clear()

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.exported_program import _get_shape_env
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
@@ -38,11 +39,16 @@ class Contents:
 
 
 def decomposed(exported: ExportedProgram) -> ExportedProgram:
+    if environment := _get_shape_env(exported.graph_module):  # type: ignore[no-untyped-call]
+        # Reading a file leaves derived sizes, such as 2 * n, among the symbols, where lowering trips over them.
+        for size in [size for size in environment.var_to_range if not size.is_Symbol]:
+            del environment.var_to_range[size]
     try:
         with quietly():
-            return exported.run_decompositions(decompositions())
+            core: ExportedProgram = exported.run_decompositions(decompositions())
     except Exception as error:  # PyTorch's errors have no other base in common.
         raise ModelError(f"PyTorch cannot lower the exported program: {reason(error)}") from error
+    return core
 
 
 def contents(exported: ExportedProgram, core: ExportedProgram) -> Contents:

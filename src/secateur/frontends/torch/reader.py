@@ -29,11 +29,7 @@ _NUMBER = _SYMBOLIC | int | float
 #: They have no result. What they demand of sizes is among the guards too.
 _ASSERTIONS = ("aten._assert_", "aten.sym_constrain_range")
 #: Core operators that PyTorch can express by others at no loss.
-_ALSO_DECOMPOSED = (
-    *("acosh", "asinh", "atanh", "diagonal", "diagonal_scatter", "exp2", "log10", "log2", "logical_xor"),
-    *("native_dropout", "normal_functional", "unfold", "var_mean", "_batch_norm_no_update"),
-    *("_batch_norm_with_update_functional", "addmv", "linalg_vector_norm"),
-)
+_ALSO_DECOMPOSED = "addmv", "linalg_vector_norm", "native_dropout", "_batch_norm_no_update"
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -86,10 +82,9 @@ def read_graph(
         elif node.op == "placeholder":
             if isinstance(value, torch.Tensor) and node.name not in weights and node.name not in known:
                 inputs.append(node.name)
-        elif node.op == "call_function" and node.target is not getitem and not _is_assertion(node):
-            if not isinstance(value, _NUMBER) or unsupported(node):
-                steps.append(step := _step(node))
-                steps += (_copy(name, step.results[n]) for n, name in _picks(node) if name != step.results[n])
+        elif _is_step(node):
+            steps.append(step := _step(node))
+            steps += (_copy(name, step.results[n]) for n, name in _picks(node) if name != step.results[n])
         if isinstance(value, torch.Tensor):
             tensors[node.name] = Declared(DTYPES.get(value.dtype), tuple(map(_argument, value.shape)))
 
@@ -122,6 +117,13 @@ def _is_assertion(node: fx.Node) -> bool:
     return _operator_name(node).startswith(_ASSERTIONS)
 
 
+def _is_step(node: fx.Node) -> bool:
+    """Arithmetic on sizes is none, because PyTorch states its result as a formula."""
+    if node.op != "call_function" or node.target is getitem or _is_assertion(node):
+        return False
+    return not isinstance(node.meta.get("val"), _NUMBER) or bool(unsupported(node))
+
+
 def _is_random(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 
@@ -141,9 +143,9 @@ def _arguments(node: fx.Node, operator: Operator) -> tuple[dict[str, object], li
             continue
         default = _argument(formal.default_value)
         value = _argument(node.args[position] if position < len(node.args) else node.kwargs.get(formal.name, default))
-        name = formal.name if formal.kwarg_only else next(parameters, None)
-        if formal.N and isinstance(value, int):
-            value = (value,) * formal.N
+        name = formal.name if formal.kwarg_only else next(parameters, "")
+        if isinstance(value, int) and isinstance(formal.type, torch.ListType):
+            value = (value,)
         if name in operator.parameters and operator.admits(name, value):
             arguments[name] = value
         elif name in operator.parameters or value != default:

@@ -38,6 +38,11 @@ def prelu(x: Node, slopes: Node) -> Node:
     return pointwise.leaky_relu(x, along(slopes, 1, x) if x.rank > 1 else reshape(slopes, ()))
 
 
+@operator("rrelu_with_noise_functional", promotes=True)
+def random_relu(x: Node, noise: Node, lower: float, upper: float, training: Literal[False]) -> list[Node]:
+    return [pointwise.leaky_relu(x, (lower + upper) / 2), noise]
+
+
 @operator("gelu", promotes=True)
 def gelu(x: Node, *, approximate: Literal["none", "tanh"]) -> Node:
     return pointwise.gelu_by_tanh(x) if approximate == "tanh" else pointwise.gelu(x)

@@ -1,13 +1,14 @@
 """Arithmetic, comparisons and casts."""
 
 from functools import partial
-from math import inf
+from math import inf, log
 from typing import Literal
 
 import numpy as np
 
 from secateur.frontends.compose import bits, pointwise
 from secateur.frontends.compose.pointwise import equal, select
+from secateur.frontends.compose.products import common_shape
 from secateur.frontends.torch.schema import Site, as_node, operator
 from secateur.ir import BOOL, F32, I64, DType, Node, Operand
 from secateur.ops.build import broadcast, cast, elementwise, full
@@ -29,6 +30,10 @@ def rounding(function: str, x: Node) -> Node:
     return elementwise(function, x) if x.dtype.kind == "f" else x
 
 
+def logarithm(base: float, x: Node) -> Node:
+    return elementwise("log", x) / log(base)
+
+
 for _name in ("abs", "cos", "erf", "exp", "log", "neg", "sin", "sqrt"):
     operator(_name, promotes=True)(partial(unary, _name))
 for _name in ("ceil", "floor", "round"):
@@ -37,6 +42,8 @@ operator("maximum", promotes=True)(partial(binary, "max"))
 operator("minimum", promotes=True)(partial(binary, "min"))
 operator(*_both("fmod"), promotes=True)(partial(binary, "rem"))
 operator(*_both("remainder"), "remainder.Scalar_Tensor", promotes=True)(pointwise.floored_remainder)
+operator("log2", promotes=True)(partial(logarithm, 2))
+operator("log10", promotes=True)(partial(logarithm, 10))
 operator("atan2", promotes=True)(pointwise.atan2)
 operator("expm1", promotes=True)(pointwise.expm1)
 operator("log1p", promotes=True)(pointwise.log1p)
@@ -121,6 +128,23 @@ def cosh(x: Node) -> Node:
     return (elementwise("exp", x) + elementwise("exp", -x)) * 0.5
 
 
+@operator("asinh", promotes=True)
+def asinh(x: Node) -> Node:
+    size = elementwise("abs", x)
+    y = pointwise.log1p(size + size / (1 / size + elementwise("sqrt", 1 / (size * size) + 1)))
+    return select(pointwise.less(x, 0), -y, y)
+
+
+@operator("acosh", promotes=True)
+def acosh(x: Node) -> Node:
+    return pointwise.log1p(x - 1 + elementwise("sqrt", x - 1) * elementwise("sqrt", x + 1))
+
+
+@operator("atanh", promotes=True)
+def atanh(x: Node) -> Node:
+    return (pointwise.log1p(x) - pointwise.log1p(-x)) * 0.5
+
+
 @operator("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", promotes=True)
 def power(x: Node, exponent: Operand) -> Node:
     if isinstance(exponent, Node) or exponent not in (-2, -1, -0.5, 0.5, 1, 2, 3):
@@ -153,7 +177,10 @@ def compare(relation: str, a: Operand, b: Operand) -> Node:
 
 
 def logical(function: str, a: Node, b: Node) -> Node:
-    return elementwise(function, a, b) if a.dtype == BOOL else bits.bitwise(function, a, b)
+    if a.dtype == BOOL:
+        return elementwise(function, a, b)
+    shape = common_shape(a.shape, b.shape)
+    return bits.bitwise(function, broadcast(a, shape), broadcast(b, shape))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -164,7 +191,7 @@ for _name in ("and", "or", "xor"):
 
 @operator("logical_not", "bitwise_not", promotes=True)
 def invert(x: Node) -> Node:
-    return elementwise("not", x) if x.dtype == BOOL else as_node(-1, x.dtype) - x
+    return elementwise("not", x) if x.dtype == BOOL else bits.invert(x)
 
 
 @operator("isnan")

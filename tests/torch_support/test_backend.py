@@ -353,3 +353,15 @@ def test_a_scheduled_number_is_not_compiled_for_each_value(built):
         for rate in range(8):
             same(fast(x, rate + 0.5), x.sin() * (rate + 0.5))
     assert len(built) <= 4
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_gradients_that_are_not_the_plain_derivative():
+    def function(w):
+        rows = [F.embedding(places, w, padding_idx=1), F.embedding(places, w, scale_grad_by_freq=True)]
+        roots = [w.norm(dim=1), w.std(1), *torch.std_mean(w, 1)]
+        return sum(y.sum() for y in (*rows, *roots, w.new_tensor(w) * w))
+
+    places, w = torch.tensor([0, 1, 2, 2]), (torch.randn(3, 4) * torch.tensor([[1], [0], [1]])).requires_grad_()
+    with pytest.warns(SecateurWarning, match="embedding with options for its gradient"):
+        same(torch.autograd.grad(compiled(function)(w), w), torch.autograd.grad(function(w), w))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -86,7 +86,17 @@ def lower(
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    return {**decompositions(), torch.ops.aten.as_strided.default: _restrided}
+    aten, table = torch.ops.aten, decompositions()
+    roots = aten.linalg_vector_norm.default, aten.std.correction, aten.std_mean.correction
+    return table | {op: partial(_flat_at_zero, table[op]) for op in roots} | {aten.as_strided.default: _restrided}
+
+
+def _flat_at_zero(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A norm or a deviation of 0 has the gradient 0 in PyTorch, though its root has an infinite slope there."""
+    results = decompose(*args, **kwargs)
+    root, *others = results if isinstance(results, tuple) else [results]
+    root = torch.where(root == 0, 0, root)
+    return (root, *others) if others else root
 
 
 def _restrided(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Any:

@@ -106,21 +106,26 @@ def _layout(value: object) -> Layout | None:
     return Layout.of(value) if isinstance(value, Tensor) and not _objection(value) else None
 
 
-class _Writes(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Version counters would tell too, but inference mode has none."""
+class _Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """What a call does inside. Version counters would tell of writes too, but inference mode has none."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.tensors: list[Tensor] = []
+        self.written: list[Tensor] = []
+        self.detaches = False
+        self.bends_gradient = False  #: autograd gives it something other than its derivative
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.detaches |= func is torch.ops.aten.detach.default
+        if func is torch.ops.aten.embedding.default:  # Its options: a padding row, scaling by frequency, sparsity.
+            self.bends_gradient |= any(given != plain for given, plain in zip(args[2:], (-1, False, False)))
         if isinstance(func, torch._ops.OpOverload) and torch.Tag.inplace_view not in func.tags:
             for position, formal in enumerate(func._schema.arguments):
                 if formal.is_write:
-                    self.tensors += _tensors(args[position] if position < len(args) else kwargs.get(formal.name))
+                    self.written += _tensors(args[position] if position < len(args) else kwargs.get(formal.name))
         return func(*args, **kwargs)
 
 
@@ -152,12 +157,12 @@ class _Surveyor:
         before = [(_layout(x), x.requires_grad) for x in taken]
         reads = {x: layout for x, value in operands.items() if (layout := _layout(value))}
         try:
-            with _Writes() as written:
+            with _Effects() as effects:
                 self._values[node] = result = self._interpreter.run_node(node)
         except Exception as error:  # Real tensors may fare better. If not, the user sees PyTorch's own error.
             return Call(Role.FOREIGN, reason=f"{name_of(node)} and all that follows from it ({type(error).__name__})")
         given, old = _tensors(result), _memory(taken)
-        changed = [x for x in written.tensors if _memory([x]) <= old]  # and not the call's own temporaries
+        changed = [x for x in effects.written if _memory([x]) <= old]  # and not the call's own temporaries
         if not given and not changed:
             return Call(Role.CONSTANT, result) if _is_constant(node, operands, result) else Call(Role.FOREIGN)
 
@@ -169,11 +174,13 @@ class _Surveyor:
         writes_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in changed)
         tracked = writes_tracked or (torch.is_grad_enabled() and any(x.requires_grad for x in given))
         reason = _reason(node, operands, [*taken, *given], tracked)
+        if tracked and effects.bends_gradient:
+            reason = reason or "with options for its gradient"
         alters = any(
             layout != _layout(x) or (needed != x.requires_grad and not writes)
             for x, (layout, needed) in zip(taken, before)
         )
-        detaches = is_view and recording and not tracked
+        detaches = (is_view or effects.detaches) and recording and not tracked
         # These cost PyTorch nothing, and only it can tell autograd of them.
         foreign = reason or alters or detaches or (tracked and not recording)
         return Call(

@@ -102,6 +102,15 @@ def test_resizing():
     check(cases, torch.randn(2, 4, 6, 7))
 
 
+def test_nearest_disregards_some_scales_on_small_images_alone():
+    check([partial(F.interpolate, scale_factor=x) for x in (1.1, 2.1, (2.1, 30.0))], torch.randn(1, 2, 5, 6))
+
+
+def test_a_number_wraps_around_in_a_comparison():
+    cases = [lambda x: x > -1, lambda x: x == 300, lambda x: x <= 200, lambda x: (x > 0) < (x > 44)]
+    check(cases, torch.tensor([0, 44, 200, 255], dtype=torch.uint8), run=compiled)
+
+
 def test_activations_and_arithmetic():
     names = "ReLU ReLU6 SiLU GELU Mish Hardswish Hardsigmoid Hardtanh ELU SELU CELU LeakyReLU RReLU Softsign GLU"
     cases = [getattr(nn, name)() for name in f"{names} Tanh Sigmoid LogSigmoid Softshrink Tanhshrink Dropout".split()]

@@ -167,9 +167,9 @@ def _common_type(a: Operand, b: Operand) -> DType:
 
 
 def compare(relation: str, a: Operand, b: Operand) -> Node:
+    """A number that does not fit the tensor's type wraps around, as it does in PyTorch."""
     dtype = _common_type(a, b)
-    if dtype.kind != "f":  # A number need not fit the tensor's type, and truth values have no order.
-        dtype = dtype if dtype.itemsize == 8 else I64
+    dtype = I64 if dtype == BOOL else dtype  # Truth values have no order.
     x, y = (as_node(value, dtype) for value in ((b, a) if relation in ("gt", "ge") else (a, b)))
     if relation == "ne":
         return elementwise("not", equal(x, y))

@@ -15,6 +15,7 @@ from secateur.ops.build import cast, elementwise
 Scales = Sequence[float | None] | None
 _KERNELS: tuple[Literal["linear"], Literal["nearest"], Literal["cubic"]] = "linear", "nearest", "cubic"
 _BORDERS: tuple[resampling.Border, ...] = "zeros", "border", "reflection"
+_SMALL_IMAGE = 128  #: height plus width, up to which PyTorch resizes with another kernel
 
 
 def _steps(x: Node, scales: Scales, corners: bool, site: Site) -> list[tuple[int, np.floating]]:
@@ -33,7 +34,11 @@ def _steps(x: Node, scales: Scales, corners: bool, site: Site) -> list[tuple[int
 
 
 def nearest(offset: float, x: Node, sizes: Ints | None, scales: Scales, *, site: Site) -> Node:
+    """For small images, PyTorch's "nearest" disregards the scale of an axis that keeps or doubles its size."""
+    by_sizes = not offset and x.rank == 4 and sum(site.shape[2:]) <= _SMALL_IMAGE
     for axis, step in _steps(x, scales, False, site):
+        if by_sizes and site.shape[axis] in (x.shape[axis], 2 * x.shape[axis]):
+            step = step.dtype.type(x.shape[axis] / site.shape[axis])
         x = resampling.pick(x, axis, np.floor((np.arange(site.shape[axis], dtype=step.dtype) + offset) * step))
     return x
 

@@ -12,6 +12,7 @@ from pruning.networks import Net, residual_net, samples
 from secateur import Preprocess, SecateurWarning
 from secateur.errors import InputError, OptionError
 from secateur.pruning import series
+from secateur.pruning.journal import working_folder
 from secateur.pruning.subject import examine
 
 pytestmark = pytest.mark.filterwarnings("ignore:too few calibration samples")
@@ -107,7 +108,7 @@ def test_labels_beside_arrays(tmp_path):
         (tmp_path / "x.npz", classes[:, None]),
         (iter([data[:4], data[4:]]), tmp_path / "y.npy"),
     ]:
-        found = examined(calibration, labels=given, workdir=tmp_path / "work").samples
+        found = examined(calibration, labels=given, workdir=working_folder(tmp_path / "work")).samples
         assert numbers(found) == list(range(6)) and np.ravel(labels(found)).tolist() == [4, 0, -1, 9, 2, 2]
         assert not list((tmp_path / "work").iterdir())
 

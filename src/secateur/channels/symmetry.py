@@ -39,7 +39,7 @@ class Move(NamedTuple):
 
     def apply(self, value: Array) -> Array:
         if len(self.picks) == 1:
-            return value.take(self.picks[0], self.axis)
+            return np.asarray(value.take(self.picks[0], self.axis))
         slabs = np.split(value, len(self.picks), self.across)
         return np.concatenate([slab.take(row, self.axis) for slab, row in zip(slabs, self.picks)], self.across)
 

@@ -68,7 +68,7 @@ def permute(
     scope = Scope.of(layers, include, exclude)
 
     reasons = {x: scope.omission(x) or wanted.obstacle(x.shape) or _futility(x, wanted, weights) for x in layers}
-    patterns = {x: wanted for x in layers if not reasons[x]}
+    patterns: dict[Product, Tiled] = {x: wanted for x in layers if not reasons[x]}
     changes, outcomes, _ = reorder(subject, layers, patterns, budget, threads, seed)
     rows = tuple(outcomes.get(x) or LayerPermutation(x.name, None, None, 0, (), reasons[x]) for x in layers)
     return with_report(subject.model.with_weights(changes), PermutationReport(pattern, rows))

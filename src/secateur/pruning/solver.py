@@ -65,7 +65,8 @@ class Problem:
         self._start *= self._spread
         moments.xx.rescale(self._spread)
         self._hold(RIDGE)
-        self._hold(min(RIDGE + RIDGE_PER_NOISE * self._noise() * self._start.shape[-1] / moments.patches, MOST_RIDGE))
+        inputs_per_patch = moments.yx.shape[-1] / moments.patches
+        self._hold(min(RIDGE + RIDGE_PER_NOISE * self._noise() * inputs_per_patch, MOST_RIDGE))
 
     def _hold(self, ridge: float) -> None:
         self._ridge, self._goal = ridge, self._moments.yx / self._spread + ridge * self._start

@@ -158,8 +158,8 @@ def _guesses(module: nn.Module) -> Iterator[tuple[Call, int]]:
         shapes = [(BATCH, first.in_channels, *(size,) * rank) for size in SIZES if size**rank < 1 << 19]
     elif isinstance(first, nn.Linear | nn.MultiheadAttention):
         width = first.in_features if isinstance(first, nn.Linear) else first.embed_dim
-        flat, long = [(size, width) for size in (BATCH, *SIZES)], [(BATCH, size, width) for size in SIZES]
-        shapes = flat + long if isinstance(first, nn.Linear) else long
+        shapes = [(size, width) for size in (BATCH, *SIZES) if isinstance(first, nn.Linear)]
+        shapes += [(BATCH, size, width) for size in SIZES]
     elif isinstance(first, nn.Embedding):
         for size in SIZES:
             yield Call.of(torch.randint(first.num_embeddings, (BATCH, size), generator=generator, device="cpu")), BATCH

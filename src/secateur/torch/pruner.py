@@ -168,13 +168,16 @@ class Pruner:
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the schedule, the budget and the permutation. The masks are in the module's own."""
-        budget = self._budget and {
-            name: (x.height, x.width, x.sparsity) if isinstance(x, Blocks) else None for name, x in self._budget.items()
-        }
-        moves = self._moves and {
-            name: [(int(x.axis), int(x.across), x.picks.tolist()) for x in own] for name, own in self._moves.items()
-        }
-        return {"steps": self._steps, "budget": budget, "permutation": moves}
+        state: dict[str, Any] = {"steps": self._steps, "budget": None, "permutation": None}
+        if (budget := self._budget) is not None:
+            state["budget"] = {
+                name: (x.height, x.width, x.sparsity) if isinstance(x, Blocks) else None for name, x in budget.items()
+            }
+        if (moves := self._moves) is not None:
+            state["permutation"] = {
+                name: [(int(x.axis), int(x.across), x.picks.tolist()) for x in own] for name, own in moves.items()
+            }
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.keys() != {"steps", "budget", "permutation"}:
